@@ -8,6 +8,7 @@ import torch
 from flatout import bench
 from flatout.bench import Candidate, Case
 from flatout.bench.figures import all_rows
+from flatout.runtime.graphs import Replay
 
 
 def double(x):
@@ -143,6 +144,20 @@ def test_clocks_and_memory_on_a_gpu(device):
     size = 256 * 256 * 4
     assert (rows["plain"].outcome.held_memory, rows["plain"].outcome.peak_memory) == (0, size)
     assert rows["wasteful"].outcome.peak_memory == 17 * size
+
+
+@pytest.mark.gpu
+def test_scratch_that_a_graph_holds_counts_as_memory(device):
+    def replayed(x):
+        result = torch.empty_like(x)
+        replay = Replay(lambda: result.copy_(x.repeat(128, 1).mul_(2)[:256]), device)
+        return lambda: replay() or result
+
+    rows = outcomes_of(device, {"replayed": Candidate(replayed, setup=True), "plain": double})
+    size = 256 * 256 * 4
+    assert 129 * size <= rows["replayed"].outcome.held_memory < 140 * size
+    assert rows["replayed"].outcome.peak_memory == rows["replayed"].outcome.held_memory
+    assert rows["plain"].outcome.peak_memory == size
 
 
 def test_a_candidate_that_raises_or_is_missing_leaves_the_others_alone(device):

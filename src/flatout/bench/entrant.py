@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ class Entrant:
     def start(self, inputs: Inputs, judge: Judge) -> None:
         """Set up, time the first call, and check it."""
         self._inputs = copy_inputs(inputs)
-        allocated = self._allocated()
+        allocated, graph_segments = self._allocated(), self._graph_scratch().keys()
         self.work = self.candidate._bind(self._inputs)
         synchronize(self._device)
         began = time.perf_counter()
@@ -50,7 +51,7 @@ class Entrant:
         copied = snapshot(result)
         copy_size = self._allocated() - with_result
         del result
-        self._measure_memory(allocated + copy_size)
+        self._measure_memory(allocated + copy_size, graph_segments)
         self._poison_free_memory()
 
         self._results.append(copied)
@@ -99,14 +100,28 @@ class Entrant:
         ]
         del blocks
 
-    def _measure_memory(self, baseline: int) -> None:
+    def _measure_memory(self, baseline: int, earlier_segments: Container[int]) -> None:
         if self._device.type != "cuda":
             return
+        self.work()  # Work that replays a graph captures it on call two.
         torch.cuda.reset_peak_memory_stats(self._device)
-        for _ in range(2):  # Work that replays a graph allocates when it captures, on call two.
-            self.work()
-        self.outcome.held_memory = max(self._allocated() - baseline, 0)
-        self.outcome.peak_memory = max(torch.cuda.max_memory_allocated(self._device) - baseline, 0)
+        self.work()
+        scratch = sum(
+            size for start, size in self._graph_scratch().items() if start not in earlier_segments
+        )
+        held, peak = self._allocated(), torch.cuda.max_memory_allocated(self._device)
+        self.outcome.held_memory = max(held + scratch - baseline, 0)
+        self.outcome.peak_memory = max(peak + scratch - baseline, 0)
+
+    def _graph_scratch(self) -> dict[int, int]:
+        """By the address of each segment that CUDA graphs own, the bytes that count as free."""
+        if self._device.type != "cuda":
+            return {}
+        return {
+            segment["address"]: segment["total_size"] - segment["allocated_size"]
+            for segment in torch.cuda.memory_snapshot()
+            if segment["device"] == self._device.index and any(segment["segment_pool_id"])
+        }
 
     def _allocated(self) -> int:
         return torch.cuda.memory_allocated(self._device) if self._device.type == "cuda" else 0

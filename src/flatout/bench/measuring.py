@@ -41,8 +41,12 @@ class Bench:
 
     def measure(self, case: Case, failures: Mapping[str | None, str]) -> CaseResult:
         """`failures` names candidates that must not be run again; `None` names the whole case."""
-        if self.device.type == "cuda" and torch.cuda.memory_reserved() > _TIDY_ABOVE_BYTES:
-            gc.collect()  # Earlier cases' optimizers and graphs are held by cycles.
+        # Earlier cases' optimizers and graphs are held by cycles. A new optimizer would share their
+        # scratch memory, and not be charged for it.
+        if self.device.type == "cuda" and (
+            case.stateful or torch.cuda.memory_reserved() > _TIDY_ABOVE_BYTES
+        ):
+            gc.collect()
             torch.cuda.empty_cache()
         entrants = list(self._entrants(case, failures))
         unit, units = case.per or (None, None)
