@@ -1,11 +1,12 @@
 import warnings
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
 
 from flatout.padding import collect as collecting
-from flatout.padding import shapes
+from flatout.padding import measure, shapes
 from flatout.padding.collect import collect
 from flatout.padding.dataset import read_log
 from flatout.padding.measure import precision_of, random_operands, time_choices
@@ -87,9 +88,20 @@ def test_collecting_leaves_global_state_alone(device):
         assert torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
+@pytest.mark.gpu
+def test_the_first_product_of_a_process_charges_every_choice_for_the_host(device):
+    problem = Problem(8, 3, 2560, "float16")
+    with mock.patch.dict(measure._host_seconds, clear=True):
+        seconds = time_choices(problem, *random_operands(problem, device), CHOICES, rounds=0)
+        assert len(measure._host_seconds) > 1
+        assert all(measure._host_seconds.values())
+    assert seconds.keys() == set(CHOICES)
+
+
 @pytest.mark.parametrize(("free", "copies_a_call"), [(False, 3), (True, 0)])
 def test_copies_are_timed_unless_they_are_free(device, free, copies_a_call):
-    problem = Problem(5, 7, 9, "float32", prepadded_a=free, prepadded_b=free, fused_trim=free)
+    problem = Problem(5, 7, 9, "float32", compiled=True)
+    problem = replace(problem, prepadded_a=free, prepadded_b=free, fused_trim=free)
     with mock.patch.object(Resize, "__call__", autospec=True, side_effect=Resize.__call__) as copy:
         time_choices(problem, *random_operands(problem, device), ["all"], rounds=0)
     assert copy.call_count == 2 * free + copies_a_call

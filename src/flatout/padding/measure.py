@@ -67,6 +67,9 @@ class _Clock:
         self._host_pool = host_pool if device.type == "cuda" else None
         # This call may compile or load a kernel, so it only bounds the time.
         self._on_device = call_time(work, device)
+        if self._host_pool is not None and not self._host_pool:
+            # Or a choice that drops out after one call would seem to cost the host nothing.
+            self._repeat(_MOST_CALLS)
 
     @property
     def seconds(self) -> float:
