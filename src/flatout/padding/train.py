@@ -23,7 +23,7 @@ _LEAST_LEAF, _LEAST_LEAF_SHARE = 5, 1 / 250
 # Splits are sought among small losses: past this, a choice is simply a bad one.
 _LOSS_CEILING = np.log(1.4)
 # A leaf is sure if its choice loses no more than this, on average.
-_SURE_LOSS = np.log(1.02)
+_SURE_LOSS = np.log(1.015)
 _RANGED_FEATURES = ("m", "k", "n", "batch", "flops", "bytes")
 
 
