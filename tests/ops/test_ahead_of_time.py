@@ -16,6 +16,13 @@ def scan_one_odd_row_with_indices():
     ops.cummin(half(1_000_001), 0)
 
 
+def scan_long_rows_and_tall_columns():
+    ops.cumsum(torch.empty(2**26 + 1), 0)
+    ops.logcumsumexp(torch.empty(16, 2**22), 1)
+    ops.cumsum(torch.empty(2**18, 256), 0)
+    ops.cummin(torch.empty(8191, 8193), 1)
+
+
 def scan_a_middle_dimension_with_indices():
     ops.cummax(torch.empty(2, 257, 5000), 1)
 
@@ -71,6 +78,7 @@ def test_another_number_or_a_like_length_needs_no_other_kernel(compile_ahead, pr
     [
         scan_columns,
         scan_one_odd_row_with_indices,
+        scan_long_rows_and_tall_columns,
         scan_a_middle_dimension_with_indices,
         reduce_odd_rows,
         add_transposed,

@@ -103,6 +103,19 @@ def test_totals_pass_through_every_level_of_a_reused_board(device, name):
         torch.testing.assert_close(getattr(ops, name)(x, 0), expected, check_device=False)
 
 
+@pytest.mark.usefixtures("replanned")
+@pytest.mark.parametrize("shape", [(40,), (64,), (701,), (3, 203)])
+def test_spans_that_are_held_in_registers(device, monkeypatch, shape):
+    tiling = Tiling(groups=64, items=1, lanes=1, warps=1, span_tiles=1, window=32)
+    assert tiling.holds
+    monkeypatch.setattr(plan, "choose_tiling", lambda *arguments: tiling)
+    x = guarded(torch.randint(-9, 10, shape, device=device).float())
+    assert_identical(ops.cumsum(x, -1), x.cpu().cumsum(-1))
+    assert_extremes_match("cummin", x, -1)
+    _, backwards = gradients(lambda x: ops.cumsum(x, -1), x)
+    torch.testing.assert_close(backwards, gradients(lambda x: x.cumsum(-1), x)[1])
+
+
 @pytest.mark.parametrize(("dtype", "length"), [(torch.float16, 4096), (torch.bfloat16, 512)])
 def test_half_precision_accumulates_in_fp32(device, backend, dtype, length):
     ones = torch.ones(length, 2, dtype=dtype, device=device)

@@ -91,12 +91,13 @@ class ScanPlan:
                 LANES=tiling.lanes,
                 THREAD_LANES=tiling.thread_lanes,
                 WINDOW=tiling.window,
+                HOLD=tiling.holds and spans > 1,
                 STAGES=tiling.stages,
                 PREFETCH=tiling.prefetch,
                 EVICTION=tiling.eviction,
                 RAGGED=ragged,
                 WIDE=needs_wide_offsets([*lanes, step]),
-                num_warps=tiling.warps,
+                **tiling.compiler_options,
             )
             for coding in codings
         ]

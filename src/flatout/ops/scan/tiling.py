@@ -3,12 +3,15 @@
 import math
 from typing import NamedTuple
 
+import torch
+
 from flatout.ops.layout import Dim, Layout, count, pace
 from flatout.ops.scan.reference import WITH_INDICES
 from flatout.runtime.device import device_facts
 from flatout.runtime.integers import ceil_div, next_power_of_2
 
 _FREE_BOARD_BYTES = 2**18  # Beyond this, the totals that programs trade must be 1% of the input.
+_LARGE = 2**22  # Elements that fill the card even in tiles of twice the size.
 
 
 class Tiling(NamedTuple):
@@ -22,6 +25,18 @@ class Tiling(NamedTuple):
     span_tiles: int | None = None  # None if one program walks the whole length.
     window: int = 1
     eviction: str = ""
+    most_registers: int | None = None
+
+    @property
+    def holds(self) -> bool:
+        """Whether a span waits in registers. Columns trade too many totals to gain by it."""
+        return self.span_tiles == 1 and self.lanes == 1
+
+    @property
+    def compiler_options(self) -> dict[str, int]:
+        if self.most_registers is None or torch.version.hip:
+            return {"num_warps": self.warps}
+        return {"num_warps": self.warps, "maxnreg": self.most_registers}
 
 
 def choose_tiling(name: str, step: Dim, lanes: list[Dim], source: Layout) -> Tiling:
@@ -32,6 +47,8 @@ def choose_tiling(name: str, step: Dim, lanes: list[Dim], source: Layout) -> Til
     if not lanes or all(pace(step, each) < pace(lanes[-1], each) for each in (0, 1)):
         groups = max(min(next_power_of_2(step.size), 1024 if has_wide_state else 2048), 4)
         tiling, enough = Tiling(groups, 1, max(1, 512 // groups), 4), 4 * multiprocessors
+        if has_wide_state:  # So that eight programs share a multiprocessor.
+            tiling = tiling._replace(most_registers=64)
     else:
         enough = 3 * multiprocessors // 4
         tiling = _column_tiling(name, step, lanes, itemsize, has_wide_state, enough)
@@ -44,11 +61,13 @@ def choose_tiling(name: str, step: Dim, lanes: list[Dim], source: Layout) -> Til
 
 def _split(walk: Tiling, source: Layout, itemsize: int, has_wide_state: bool) -> Tiling:
     """Cut lanes into spans, which must be small to stay in the cache between their two reads."""
-    tiling, span_bytes = Tiling(walk.groups, min(walk.items, 8), walk.lanes, walk.warps), 32768
-    if walk.lanes == 1 and itemsize == 2 and not has_wide_state and source.numel >= 2**22:
-        tiling = tiling._replace(groups=4096)
-    elif walk.lanes == 1:
-        span_bytes = 16384
+    tiling = Tiling(walk.groups, min(walk.items, 8), walk.lanes, walk.warps)
+    span_bytes = 16384 if walk.lanes == 1 else 32768
+    if source.numel >= _LARGE and not has_wide_state:
+        if walk.lanes == 1:
+            tiling, span_bytes = tiling._replace(groups=4096), 32768 if itemsize == 2 else 16384
+        elif walk.stages > 1:
+            tiling, span_bytes = tiling._replace(items=min(walk.items, 16)), 65536
     tile = tiling.groups * tiling.items * tiling.lanes
     tiles = ceil_div(source.numel, tile)
     wanted_programs = 3 * device_facts(source.device).multiprocessors
