@@ -6,13 +6,13 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from flatout import padding
-from flatout.padding.autograd import padded_product_op
+from flatout.padding.autograd import forward_only_op, padded_product_op
 from flatout.padding.measure import random_operands
 from flatout.padding.problem import Problem
 from support.padding_fixtures import PADDED, always, padded_products, timings
 
 PASS = "post_grad_custom_post_pass"
-OPERATOR = torch.ops.flatout.padded_product.default
+OPERATOR = forward_only_op
 PAD = torch.ops.aten.constant_pad_nd.default
 
 
@@ -60,6 +60,13 @@ def test_the_pass_leaves_alone_what_needs_no_padding(device, tmp_path):
         a = torch.ones(size, size, device=device)
         with always(choice, device, tmp_path):
             assert not rewritten(lambda a: a @ a, a)[1] & {PAD, OPERATOR}
+
+
+def test_an_unsure_product_keeps_its_free_copies(device, tmp_path):
+    a, b = random_operands(Problem(1027, 1029, 1031, "float16"), device)
+    with always("layout", device, tmp_path, sure=False):
+        assert rewritten(lambda a, b: (a @ b).sin(), a, b)[1] & {PAD, OPERATOR} == {PAD}
+        assert rewritten(lambda a, b: a @ b, a, b)[1] & {PAD, OPERATOR} == {OPERATOR}
 
 
 def test_dynamic_shapes_are_decided_when_they_run(device, tmp_path):
@@ -110,6 +117,7 @@ def test_the_operator_passes_torchs_checks(device, backend):
     a, b = (x.requires_grad_() for x in random_operands(Problem(5, 7, 9, "float32", True), device))
     bias = torch.randn(9, device=device, requires_grad=True)
     torch.library.opcheck(padded_product_op, (a, b, bias, 0.5, 2.0, "all"))
+    torch.library.opcheck(forward_only_op, (a.detach(), b.detach(), None, 1.0, 1.0, "layout"))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

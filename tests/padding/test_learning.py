@@ -83,6 +83,14 @@ def test_evaluation_by_hand():
     assert always.speedup == pytest.approx((4 * 0.5 * 1.05 * 0.125) ** 0.25)
 
 
+@pytest.mark.parametrize(("m", "free", "regret"), [(9, False, 1), (9, True, 2), (99, True, 1)])
+def test_a_product_that_would_not_be_timed_is_charged_for_the_guess(m, free, regret):
+    model = Model((CARD,), (), {"float16": {"m": (1, 10)}}, Leaf(("all", "none"), False, 1))
+    problem = Problem(m, 9999, 9999, "float16", compiled=True, fused_trim=free)
+    sample = replace(SAMPLES[0], problem=problem, seconds={"none": 1.0, "all": 2.0})
+    assert evaluate(model, [sample]).policies[0].regrets == [regret]
+
+
 def test_a_model_reads_back(model, tmp_path):
     model.save(tmp_path / "model.json")
     assert Model.load(tmp_path / "model.json") == model

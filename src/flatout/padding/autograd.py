@@ -52,18 +52,14 @@ def _unpadded(a: Tensor, b: Tensor, *_: object) -> Tensor:
     return torch_product(a, b)
 
 
-@torch.library.custom_op(
-    "flatout::padded_product", mutates_args=(), tags=(torch.Tag.flexible_layout,)
-)
-def padded_product_op(
+def _run_compiled(
     a: Tensor, b: Tensor, bias: Tensor | None, beta: float, alpha: float, choice: str | None
 ) -> Tensor:
     """Decides when it runs, so it serves any shape."""
     return run(a, b, bias, beta, alpha, cast(Choice | None, choice), compiled=True)
 
 
-@padded_product_op.register_fake
-def _(a: Tensor, b: Tensor, bias: Tensor | None, *_: object) -> Tensor:
+def _fake_result(a: Tensor, b: Tensor, bias: Tensor | None, *_: object) -> Tensor:
     check_operands(a, b)
     if bias is not None:
         check_bias(bias, a, b)
@@ -98,6 +94,21 @@ def _scaled(tensor: Tensor, factor: float) -> Tensor:
     return tensor if factor == 1 else tensor * factor
 
 
+_TAGS = (torch.Tag.flexible_layout,)
+
+padded_product_op = torch.library.custom_op(
+    "flatout::padded_product", _run_compiled, mutates_args=(), tags=_TAGS
+)
+padded_product_op.register_fake(_fake_result)
 padded_product_op.register_autograd(
     lambda ctx, gradient: _backward(ctx, gradient, padded_product_op), setup_context=_save
 )
+
+# For graphs that are already differentiated, this spares each call the wrappers of `custom_op`.
+_FORWARD = "flatout::padded_product_forward"
+torch.library.define(
+    _FORWARD, torch.library.infer_schema(_run_compiled, mutates_args=()), tags=_TAGS
+)
+torch.library.impl(_FORWARD, "default", _run_compiled)
+torch.library.register_fake(_FORWARD, _fake_result)
+forward_only_op = torch.ops.flatout.padded_product_forward.default

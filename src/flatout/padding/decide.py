@@ -12,7 +12,7 @@ from torch import Tensor
 from flatout.padding import shortcut
 from flatout.padding.card import card_of
 from flatout.padding.checks import check_operands
-from flatout.padding.estimate import estimate, is_worth_timing
+from flatout.padding.estimate import estimate
 from flatout.padding.measure import time_choices
 from flatout.padding.model import Leaf, Model
 from flatout.padding.plan import Plan
@@ -62,7 +62,7 @@ def predict(problem: Problem, device: torch.device) -> Leaf:
         answer = Leaf(tuple(ranking), sure=False, samples=0)
     else:
         return Leaf(CHOICES, sure=True, samples=0)
-    return answer if answer.sure or is_worth_timing(problem) else replace(answer, sure=True)
+    return replace(answer, sure=not answer.calls_for_timing(problem))
 
 
 def plan_for(

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from flatout.padding.estimate import is_worth_timing
 from flatout.padding.log import Sample
 from flatout.padding.model import Model
 from flatout.padding.problem import Choice
@@ -60,7 +59,7 @@ def evaluate(model: Model, samples: Sequence[Sample]) -> Evaluation:
         verdicts["unsure" if not answer.sure else "correct" if is_correct else "wrong"] += 1
         inductor_pads = seconds["none"] > _INDUCTOR_MARGIN * seconds["all"]
         pick: dict[str, Choice] = {
-            "model": best if not answer.sure and is_worth_timing(sample.problem) else guess,
+            "model": best if answer.calls_for_timing(sample.problem) else guess,
             "model, never timing": guess,
             "never pad": "none",
             "always pad": "all",

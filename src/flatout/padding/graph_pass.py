@@ -13,6 +13,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._inductor import config, custom_graph_pass
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
+from flatout.padding.autograd import forward_only_op
 from flatout.padding.decide import current_model, predict
 from flatout.padding.plan import bias_padding
 from flatout.padding.problem import Problem, Recipe, describe, recipe_for
@@ -99,8 +100,7 @@ def _pad(node: fx.Node) -> None:
         else:
             scales = (node.kwargs.get(name, 1) for name in ("beta", "alpha"))
             fixed = choice if answer.sure and not is_dynamic else None
-            operator = torch.ops.flatout.padded_product.default
-            replacement = _call(operator, a, b, bias[0] if bias else None, *scales, fixed)
+            replacement = _call(forward_only_op, a, b, bias[0] if bias else None, *scales, fixed)
     node.replace_all_uses_with(replacement)
     node.graph.erase_node(node)
 

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from flatout.padding.card import Card
+from flatout.padding.estimate import is_worth_timing
 from flatout.padding.features import FEATURES, features_of
 from flatout.padding.problem import CHOICES, Choice, Problem
 from flatout.runtime.files import BadFileError, JsonFormat, StrPath
@@ -21,6 +22,11 @@ class Leaf:
     ranking: tuple[Choice, ...]  # By the time lost on the leaf's samples, least first.
     sure: bool
     samples: int
+
+    def calls_for_timing(self, problem: Problem) -> bool:
+        """Free copies are lost to a product that waits to be timed, so there a guess is better."""
+        is_fair_guess = self.samples > 0 and problem.has_free_copy
+        return not self.sure and not is_fair_guess and is_worth_timing(problem)
 
 
 @dataclass(frozen=True)

@@ -81,6 +81,10 @@ class Problem:
         lengths = self.m if self.transposed_a else self.k, self.k if self.transposed_b else self.n
         return [math.gcd(length, self.alignment) * self.itemsize for length in (*lengths, self.n)]
 
+    @property
+    def has_free_copy(self) -> bool:
+        return self.prepadded_a or self.prepadded_b or self.fused_trim
+
     def shortfall(self, length: int) -> int:
         """What `length` lacks of being aligned. Vectors have kernels of their own."""
         return 0 if length == 1 else -length % self.alignment
@@ -89,10 +93,9 @@ class Problem:
         """Vectors have no order, and only a row-major operand can be prepadded."""
         transposed_a = self.transposed_a and min(self.m, self.k) > 1
         transposed_b = self.transposed_b and min(self.k, self.n) > 1
-        has_free_copy = self.prepadded_a or self.prepadded_b or self.fused_trim
         return replace(
             self,
-            compiled=self.compiled or has_free_copy,
+            compiled=self.compiled or self.has_free_copy,
             transposed_a=transposed_a,
             transposed_b=transposed_b,
             prepadded_a=self.prepadded_a and not transposed_a,
