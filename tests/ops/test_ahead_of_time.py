@@ -17,7 +17,7 @@ def scan_one_odd_row_with_indices():
 
 
 def scan_long_rows_and_tall_columns():
-    ops.cumsum(torch.empty(2**26 + 1), 0)
+    ops.cumsum(torch.empty(2**26), 0)
     ops.logcumsumexp(torch.empty(16, 2**22), 1)
     ops.cumsum(torch.empty(2**18, 256), 0)
     ops.cummin(torch.empty(8191, 8193), 1)

@@ -104,7 +104,7 @@ def test_totals_pass_through_every_level_of_a_reused_board(device, name):
 
 
 @pytest.mark.usefixtures("replanned")
-@pytest.mark.parametrize("shape", [(40,), (64,), (701,), (3, 203)])
+@pytest.mark.parametrize("shape", [(40,), (127,), (700,), (701,), (3, 204)])
 def test_spans_that_are_held_in_registers(device, monkeypatch, shape):
     tiling = Tiling(groups=64, items=1, lanes=1, warps=1, span_tiles=1, window=32)
     assert tiling.holds
@@ -195,7 +195,9 @@ def test_second_derivatives_match_torch(device, name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(2**24 + 3,), (2**22, 2), (2**16, 256), (4099, 4097)])
+@pytest.mark.parametrize(
+    "shape", [(2**24 + 3,), (2**24 + 4,), (2**22, 2), (2**16, 256), (4099, 4097)]
+)
 def test_scans_that_span_programs_repeat_bit_for_bit(device, shape):
     x = torch.randn(shape, device=device)
     first = ops.cumsum(x, 0)

@@ -5,7 +5,7 @@ walks a block of lanes through a span of steps, a tile at a time, carrying a run
 
 If the lanes are too few to fill the card, each is cut into many spans. A program then first totals
 its span, trades totals with the programs before it, and reads the span again, from the L2 cache.
-A span of one tile can be held in registers instead.
+With `HOLD`, a span is one tile, which waits in registers instead.
 """
 
 import triton
@@ -62,17 +62,19 @@ def scan_kernel(
     carry = tl.full(lane.shape, operation.identity, operation.state_dtype)
     if board_ptr is not None:
         board = (board_ptr, stamp, spans, lane_blocks * LANES, along(WINDOW, GROUP))
-    if HOLD:
-        if RAGGED and begin > 0 and begin + STEPS <= steps.length:
-            _hold(board, span, lane, carry, rows, steps, begin + tile, operation, False, False)
-        else:
-            _hold(board, span, lane, carry, rows, steps, begin + tile, operation, RAGGED, True)
-        return
-    if board_ptr is not None:
+        if HOLD:
+            held = _load(rows, steps, begin + tile, operation, False, True, "")
         if span < spans - 1:  # Nothing needs the total of the last span.
-            total = _span_total(rows, steps, begin, span_steps, tile, operation, RAGGED)
+            if HOLD:
+                states = _states(held, rows, steps, begin + tile, operation, False, True)
+                total = fold(fold(states, ITEM, operation.operator), GROUP, operation.operator)
+            else:
+                total = _span_total(rows, steps, begin, span_steps, tile, operation, RAGGED)
             post_total(board, span, lane, total, operation)
         carry = total_before(board, span, lane, carry, operation)
+        if HOLD:
+            _scan_tile(held, carry, rows, steps, begin + tile, operation, False, True, "")
+            return
 
     if PREFETCH:
         upcoming = _load(rows, steps, begin + tile, operation, False, True, EVICTION)
@@ -107,29 +109,6 @@ def _rows(
     target_rows = target_ptr + target_at
     index_rows = target_rows if indices_ptr is None else indices_ptr + target_at
     return source_ptr + source_at, target_rows, index_rows, lead, inside(lanes, lane)
-
-
-@triton.jit
-def _hold(
-    board: tl.tuple,
-    span: tl.tensor,
-    lane: tl.tensor,
-    carry: tl.tensor,
-    rows: tl.tuple,
-    steps: Axis,
-    slots: tl.tensor,
-    operation: Operation,
-    RAGGED: tl.constexpr,
-    AT_EDGE: tl.constexpr,
-) -> None:
-    """Scan a span of one tile, which is read once and kept while totals are traded."""
-    values = _load(rows, steps, slots, operation, RAGGED, AT_EDGE, "")
-    if span < board[2] - 1:
-        states = _states(values, rows, steps, slots, operation, RAGGED, AT_EDGE)
-        total = fold(fold(states, ITEM, operation.operator), GROUP, operation.operator)
-        post_total(board, span, lane, total, operation)
-    carry = total_before(board, span, lane, carry, operation)
-    _scan_tile(values, carry, rows, steps, slots, operation, RAGGED, AT_EDGE, "")
 
 
 @triton.jit

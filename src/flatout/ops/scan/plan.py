@@ -91,7 +91,7 @@ class ScanPlan:
                 LANES=tiling.lanes,
                 THREAD_LANES=tiling.thread_lanes,
                 WINDOW=tiling.window,
-                HOLD=tiling.holds and spans > 1,
+                HOLD=tiling.holds and not ragged,
                 STAGES=tiling.stages,
                 PREFETCH=tiling.prefetch,
                 EVICTION=tiling.eviction,

@@ -11,7 +11,6 @@ from flatout.runtime.device import device_facts
 from flatout.runtime.integers import ceil_div, next_power_of_2
 
 _FREE_BOARD_BYTES = 2**18  # Beyond this, the totals that programs trade must be 1% of the input.
-_LARGE = 2**22  # Elements that fill the card even in tiles of twice the size.
 
 
 class Tiling(NamedTuple):
@@ -29,7 +28,7 @@ class Tiling(NamedTuple):
 
     @property
     def holds(self) -> bool:
-        """Whether a span waits in registers. Columns trade too many totals to gain by it."""
+        """Whether a span may wait in registers. Columns trade too many totals to gain by it."""
         return self.span_tiles == 1 and self.lanes == 1
 
     @property
@@ -56,18 +55,21 @@ def choose_tiling(name: str, step: Dim, lanes: list[Dim], source: Layout) -> Til
     tiles = ceil_div(step.size, tiling.groups * tiling.items)
     if tiles <= 8 or ceil_div(count(lanes), tiling.lanes) >= enough:
         return tiling
-    return _split(tiling, source, itemsize, has_wide_state)
+    return _split(tiling, step, source, itemsize, has_wide_state)
 
 
-def _split(walk: Tiling, source: Layout, itemsize: int, has_wide_state: bool) -> Tiling:
+def _split(walk: Tiling, step: Dim, source: Layout, itemsize: int, has_wide_state: bool) -> Tiling:
     """Cut lanes into spans, which must be small to stay in the cache between their two reads."""
     tiling = Tiling(walk.groups, min(walk.items, 8), walk.lanes, walk.warps)
     span_bytes = 16384 if walk.lanes == 1 else 32768
-    if source.numel >= _LARGE and not has_wide_state:
-        if walk.lanes == 1:
-            tiling, span_bytes = tiling._replace(groups=4096), 32768 if itemsize == 2 else 16384
-        elif walk.stages > 1:
-            tiling, span_bytes = tiling._replace(items=min(walk.items, 16)), 65536
+    # Large inputs fill the card even with larger tiles, of which fewer totals are traded.
+    if walk.lanes == 1 and not has_wide_state and source.numel >= 2**22:
+        if itemsize == 2:
+            tiling, span_bytes = tiling._replace(groups=4096), 32768
+        elif step.size % 4 == 0:  # Ragged rows would lose by being held.
+            tiling = tiling._replace(groups=4096)
+    elif walk.stages > 1 and not has_wide_state and source.numel >= 2**24:
+        tiling, span_bytes = tiling._replace(items=min(walk.items, 16)), 2**18 // itemsize
     tile = tiling.groups * tiling.items * tiling.lanes
     tiles = ceil_div(source.numel, tile)
     wanted_programs = 3 * device_facts(source.device).multiprocessors
