@@ -102,11 +102,16 @@ def test_one_call_of_each_kind(device):
 def test_ten_thousand_calls(device):
     callers = [Caller(seed, device) for seed in range(2)]
     torch.cuda.synchronize()
-    with ThreadPoolExecutor(2) as threads:
-        list(threads.map(lambda caller: caller.run(2502), callers))  # Fills the bounded caches.
-        host, on_device = memory_in_use()
-        list(threads.map(lambda caller: caller.run(2502), callers))
-        later_host, later_on_device = memory_in_use()
+    # Each caller keeps its thread, since cuBLAS takes a workspace for each thread and stream.
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+
+        def memory_after_half_the_calls():
+            for run in first.submit(callers[0].run, 2502), second.submit(callers[1].run, 2502):
+                run.result()
+            return memory_in_use()
+
+        host, on_device = memory_after_half_the_calls()  # Which fill the bounded caches.
+        later_host, later_on_device = memory_after_half_the_calls()
     host_growth, device_growth = later_host - host, later_on_device - on_device
     print(f"growth: host {host_growth / 1e6:+.1f} MB, device {device_growth / 1e6:+.1f} MB")
     for caller in callers:

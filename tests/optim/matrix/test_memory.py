@@ -2,7 +2,6 @@ import gc
 
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves
 
 from flatout import optim
 from flatout.bench.suites.optimizer.workloads import workload_shapes
@@ -24,8 +23,8 @@ def graph_scratch():
 
 
 def state_size(optimizer):
-    leaves = tree_leaves(list(optimizer.state.values()))
-    storages = [leaf.untyped_storage() for leaf in leaves if torch.is_tensor(leaf) and leaf.is_cuda]
+    values = [value for state in optimizer.state.values() for value in state.values()]
+    storages = [value.untyped_storage() for value in values if torch.is_tensor(value)]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
@@ -48,4 +47,6 @@ def test_a_step_needs_at_most_a_gibibyte_above_the_state(device, name, workload)
     for _ in range(2):
         optimizer.step()
     peak = torch.cuda.max_memory_allocated() + graph_scratch() - before
-    assert 0 < peak - state_size(optimizer) <= 2**30
+    above_state = peak - state_size(optimizer)
+    print(f"{name} on {workload}: {above_state >> 20} MiB above the state")
+    assert 0 < above_state <= 2**30
