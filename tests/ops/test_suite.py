@@ -56,6 +56,15 @@ def test_large_cases_declare_the_bytes_that_they_read_and_write():
         assert case.bytes == (2 * written if "/index" in case.name else read + written), case.name
 
 
+def test_the_peers_sample_in_fp32_only_where_bf16_cannot_number_the_pixels():
+    cases = suite.cases(torch.device("cuda"), small=False, quick=False)
+    sampling = [case for case in cases if "/grid_sample " in case.name]
+    assert [
+        case.name for case in sampling if case.reference is not torch.nn.functional.grid_sample
+    ] == ["grid_sampler_2d/grid_sample bicubic 4x16x512x512 random bf16"]
+    assert {each.tolerance for case in sampling for each in case.candidates.values()} == {None}
+
+
 def test_a_quick_run_finds_every_candidate_right():
     results = bench.run(
         suite.cases(CPU, small=True, quick=True), device=CPU, seconds=0.01, show=False

@@ -106,14 +106,17 @@ class _Builder:
 
         # A position in fp32 is off by up to eps·size pixels, and neighbouring pixels are unrelated.
         tolerance = 2 * torch.finfo(dtype).eps + torch.finfo(FP32).eps * max(height, width)
+        # torch's 16-bit sampling crashes on the CPU. On CUDA, its bicubic mode rounds the pixels'
+        # numbers to the dtype, and so reads the wrong ones of a wide image.
+        misreads = mode == "bicubic" and max(height, width) > 2 / torch.finfo(dtype).eps
+        is_sound = self.device.type != "cpu" and not misreads
         return self._case(
             "grid_sample",
             f"{mode} {_size(shape)} {grid} {_DTYPE_NAMES[dtype]}",
             inputs,
             batch * height * width * (2 * channels + 2) * dtype.itemsize,
-            eager=_sample_in_fp32 if self.device.type == "cpu" else functional.grid_sample,
+            eager=functional.grid_sample if is_sound else _sample_in_fp32,
             tolerance=tolerance,
-            peer_tolerance=None if dtype == FP32 else _HALF_PEER_TOLERANCE,
         )
 
     def _case(
@@ -165,7 +168,6 @@ class _Builder:
 
 
 def _sample_in_fp32(image: Tensor, grid: Tensor, *options: Any) -> Tensor:
-    """On the CPU, torch's own 16-bit `grid_sample` crashes on these images."""
     wide = torch.promote_types(image.dtype, FP32)
     return functional.grid_sample(image.to(wide), grid.to(wide), *options).to(image.dtype)
 
