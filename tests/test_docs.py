@@ -32,10 +32,10 @@ def test_links_lead_somewhere(page):
 
 
 def test_measuring_resumes_where_it_stopped(tmp_path):
-    command = [sys.executable, ROOT / "docs" / "measure.py", tmp_path, "--only", "padding"]
-    command += ["--quick", "--workers", "2", "--seconds", "0"]
+    command = [sys.executable, ROOT / "docs" / "measure.py", tmp_path, "--only", "fista"]
+    command += ["--quick", "--seconds", "0"]
     subprocess.run(command, check=True)
-    path = tmp_path / "padding.json"
+    path = tmp_path / "fista.json"
     stopped = Results.load(path)
     last = stopped.cases.pop()
     stopped.complete = False
