@@ -1,55 +1,71 @@
 """Measure the headline and every suite into a folder, as the files that results/ holds.
 
 Compiling takes longer than timing, so several workers first run the suites' cases once, side by
-side, to fill Triton's cache. One worker then times them alone. The same command resumes a stopped
-run.
+side, to fill the compilers' caches. One worker then times them alone. The same command resumes a
+stopped run.
 """
 
 import argparse
+import multiprocessing
 import os
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
 from pathlib import Path
-from unittest import mock
 
+from torch._inductor import config as inductor_config
+
+from flatout.bench.machine import resolve_device
+from flatout.bench.measuring import Bench
+from flatout.bench.monitor import Monitor
 from flatout.bench.results import Results
+from flatout.bench.sampling import Sampling
 from flatout.bench.sources import SUITES, Source
 from flatout.bench.supervisor import supervise
-from flatout.bench.worker import Job, Worker, WorkerLostError
+from flatout.bench.worker import Job
 
 NAMES = ("headline", *SUITES)
-ONCE = {"calls": 1, "warmup": 0, "rounds": 1}
-# Of every 16 workers. The padding suite's time goes into tracing, which a warm cache does not save.
+ONCE = Sampling(calls=1, warmup=0, rounds=1)
+# The padding suite times its compiling, so it has no share.
 WORKER_SHARES = {"optimizer": 4, "fista": 2, "embedding": 1, "ops": 9}
+WITHOUT_MATMULS = {"ops"}
 # These peers compile nothing, and would only fill the card.
 WITHOUT_PEERS = {"optimizer": {"library": ["flatout"]}}
 
 
 def precompile(suites, options):
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager:
+        claims = manager.dict()
+        crew = [
+            context.Process(target=run_unclaimed, args=(suite, options.quick, claims))
+            for suite, share in worker_counts(suites, options.workers).items()
+            for _ in range(share)
+        ]
+        for worker in crew:
+            worker.start()
+        for worker in crew:
+            worker.join()
+
+
+def worker_counts(suites, workers):
+    shares = {suite: WORKER_SHARES[suite] for suite in suites if suite in WORKER_SHARES}
+    total = sum(shares.values())
+    return {suite: max(share * workers // total, 1) for suite, share in shares.items()}
+
+
+def run_unclaimed(suite, quick, claims):
     """A case that fails here, as when the workers fill the card, compiles when it is timed."""
-    crew = [
-        suite
-        for suite, share in WORKER_SHARES.items()
-        if suite in suites
-        for _ in range(max(share * options.workers // 16, 1))
-    ]
-    claims = {}
+    # Inductor tunes by timing, and what it picks on a shared card must not reach the timed run.
+    # It stores a kernel's launch settings apart from the graph, but a matmul's padding inside it.
+    inductor_config.autotune_local_cache = False
+    if suite not in WITHOUT_MATMULS:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] += "-untimed"
+    inductor_config.compile_threads = 1
 
-    def run_unclaimed(number, suite):
-        job = Job(Source(suite, WITHOUT_PEERS.get(suite, {}), options.quick), sampling=ONCE)
-        with suppress(WorkerLostError), closing(Worker(job)) as worker:
-            for name in worker.case_names:
-                if claims.setdefault((suite, name), number) == number:
-                    worker.measure(name, {})
-
-    # Inductor tunes by timing, so what it picks on a shared card must not reach the timed run.
-    apart = {
-        "TORCHINDUCTOR_CACHE_DIR": os.environ["TORCHINDUCTOR_CACHE_DIR"] + "-untimed",
-        "TORCHINDUCTOR_COMPILE_THREADS": "1",
-    }
-    with mock.patch.dict(os.environ, apart), ThreadPoolExecutor(len(crew) or 1) as pool:
-        list(pool.map(run_unclaimed, range(len(crew)), crew))
+    device = resolve_device(None)
+    bench = Bench(device, 0, ONCE, Monitor())
+    for case in Source(suite, WITHOUT_PEERS.get(suite, {}), quick).cases(device):
+        if claims.setdefault((suite, case.name), os.getpid()) == os.getpid():
+            bench.measure(case, {})
 
 
 def measure(name, options):
