@@ -27,8 +27,7 @@ pytestmark = pytest.mark.usefixtures("kernels")
 @pytest.fixture
 def repacking(monkeypatch, replanned):
     """Otherwise it takes a large image."""
-    choose = plan.choose_tiling
-    monkeypatch.setattr(plan, "choose_tiling", lambda *args: choose(*args)._replace(repacks=True))
+    monkeypatch.setattr(plan, "pays_to_repack", lambda *args, **options: True)
 
 
 def assert_matches_float64(image, grid, *options):
@@ -68,6 +67,17 @@ def test_a_smooth_and_a_random_grid_in_one_batch(device, repacking, launches, ch
     grid[1].uniform_(-1, 1)
     assert_matches_float64(image, grid.to(device, dtype), "bilinear", "zeros", False)
     assert launches[:2] == ["repack_kernel", "sample_kernel"]
+
+
+@pytest.mark.parametrize(("padding", "channels"), [("zeros", 3), ("reflection", 6)])
+def test_planes_that_exceed_the_cache_take_one_launch(device, launches, padding, channels):
+    image = guarded(torch.randn(2, channels, 130, 256, device=device))
+    grid = functional.affine_grid(torch.eye(2, 3).repeat(2, 1, 1) * 0.1, [2, 1, 3, 50], False)
+    grid = (grid.index_copy(0, torch.tensor([1]), torch.randn(1, 3, 50, 2)) * 256).round() / 256
+    grid = grid.to(device)  # Rounded, so that fp32 holds the coordinates exactly.
+    expected = functional.grid_sample(widened(image), widened(grid), "bilinear", padding, False)
+    assert_close(ops.grid_sample(image, grid, "bilinear", padding), expected, atol=1e-5)
+    assert launches == ["sample_kernel"]
 
 
 def test_channels_last_needs_no_copy(device, launches):

@@ -5,35 +5,27 @@ image is first repacked with a pixel's channels side by side, unless the grid is
 read it well as it is. That is judged on the device, so that the host never waits for the grid.
 """
 
-from typing import Any, NamedTuple
-
 import triton
 import triton.language as tl
 
 from flatout.ops.addressing import Axis, inside, offsets, widened
-from flatout.ops.sampling.taps import taps
+from flatout.ops.sampling.geometry import (
+    IMAGE,
+    PACKED,
+    SAMPLES,
+    Geometry,
+    Method,
+    locate,
+    plane_offsets,
+    read_grid,
+    taps_at,
+    tile_of,
+)
 from flatout.runtime.kernel_helpers import INTERPRETING, narrow
 
-# The tensors that the axes hold strides for.
-IMAGE, PACKED, GRID, SAMPLES = map(tl.constexpr, range(4))
+# Up to this many channels, a thread takes a point and reads its planes one after another.
+FEW_CHANNELS = tl.constexpr(4)
 _PROBES = tl.constexpr(32)
-
-
-class Geometry(NamedTuple):
-    batch: Axis
-    channels: Axis
-    height: Axis
-    width: Axis
-    points: Axis
-    coordinates: Axis
-
-
-class Method(NamedTuple):
-    """torch's three options, as constexprs."""
-
-    mode: Any
-    padding: Any
-    align_corners: Any
 
 
 @triton.jit(do_not_specialize=["pixel_blocks", "channel_blocks"])
@@ -57,11 +49,11 @@ def repack_kernel(
     """
     # Backwards, so that the images sampled first are the ones still in the cache.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
-    batch, pixel, channel = _place(program, pixel_blocks, channel_blocks, PIXELS, CHANNELS, WIDE)
-    if grid_ptr is None or not _is_smooth(grid_ptr, geometry, batch):
+    batch, pixel, channel = tile_of(program, pixel_blocks, channel_blocks, PIXELS, CHANNELS, WIDE)
+    if grid_ptr is None or not _is_smooth(grid_ptr, geometry, batch, CHANNELS):
         mask = inside(pixels, pixel) & inside(geometry.channels, channel)
-        source = _planes(geometry, batch, channel, SOURCE) + offsets(pixels, pixel, SOURCE)
-        target = _planes(geometry, batch, channel, TARGET) + offsets(pixels, pixel, TARGET)
+        source = plane_offsets(geometry, batch, channel, SOURCE) + offsets(pixels, pixel, SOURCE)
+        target = plane_offsets(geometry, batch, channel, TARGET) + offsets(pixels, pixel, TARGET)
         values = tl.load(source_ptr + source, mask, eviction_policy="evict_first")
         if values.dtype != target_ptr.dtype.element_ty:
             values = narrow(values, target_ptr.dtype.element_ty)
@@ -84,21 +76,34 @@ def sample_kernel(
     POINTS: tl.constexpr,
     CHANNELS: tl.constexpr,
     PARTS: tl.constexpr,
+    BY_PLANE: tl.constexpr,
+    PAIRS: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
     """Read each image from its packed copy, unless there is none or it starts with a NaN.
 
     A channels-last tile must have fewer points than there are threads, so that each thread works
     out the taps that it needs, or Triton would pass every tap's address through shared memory. A
-    packed image is therefore read in `PARTS` turns.
+    packed image is therefore read in `PARTS` turns. So is a planar one with `PAIRS`, where two
+    threads share each point of a scattered grid.
     """
-    program = tl.program_id(0)
-    place = _place(program, point_blocks, channel_blocks, POINTS, CHANNELS, WIDE)
-    if packed_ptr is not None and _is_filled(packed_ptr, geometry, place[0]):
-        first = widened(program, WIDE) // channel_blocks % point_blocks * POINTS
+    program = widened(tl.program_id(0), WIDE)
+    place = tile_of(program, point_blocks, channel_blocks, POINTS, CHANNELS, WIDE)
+    batch, point, channel = place
+    first_part = program // channel_blocks % point_blocks * POINTS
+    first_part += tl.arange(0, POINTS // PARTS)[:, None]
+    first_channel = program % channel_blocks * CHANNELS
+    channels = (first_channel, tl.minimum(first_channel + CHANNELS, geometry.channels.length))
+    tensors = (image_ptr, grid_ptr, samples_ptr)
+    if packed_ptr is not None and _is_filled(packed_ptr, geometry, batch):
         for start in tl.static_range(0, POINTS, POINTS // PARTS):
-            part = (place[0], first + start + tl.arange(0, POINTS // PARTS)[:, None], place[2])
+            part = (batch, first_part + start, channel)
             _sample(packed_ptr, grid_ptr, samples_ptr, geometry, method, part, PACKED)
+    elif PAIRS and not _is_smooth(grid_ptr, geometry, batch, CHANNELS):
+        for start in tl.static_range(0, POINTS, POINTS // PARTS):
+            _sample_planes(tensors, geometry, method, (batch, first_part + start, channels), True)
+    elif BY_PLANE:
+        _sample_planes(tensors, geometry, method, (batch, point, channels), False)
     else:
         _sample(image_ptr, grid_ptr, samples_ptr, geometry, method, place, IMAGE)
 
@@ -109,130 +114,21 @@ def _is_filled(packed_ptr: tl.tensor, geometry: Geometry, batch: tl.tensor) -> t
     return first == first
 
 
-@triton.jit(do_not_specialize=["point_blocks"])
-def sample_backward_kernel(
-    grid_ptr: tl.tensor,
-    image_ptr: tl.tensor,
-    samples_grad_ptr: tl.tensor,
-    packed_grad_ptr: tl.tensor,
-    grid_grad_ptr: tl.tensor,
-    geometry: Geometry,
-    method: Method,
-    point_blocks: tl.tensor,
-    POINTS: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    READ_AS: tl.constexpr,
-    WIDE: tl.constexpr,
-) -> None:
-    """Add to a channels-last fp32 gradient of the image, and write the contiguous one of the grid.
-
-    Either may be None. The image has the strides of `READ_AS`, which is `IMAGE` or `PACKED`.
-    """
-    batch, point, lanes = _place(tl.program_id(0), point_blocks, 1, POINTS, CHANNELS, WIDE)
-    rows, columns = _taps_at(grid_ptr, geometry, method, batch, point)
-    in_points = inside(geometry.points, point)
-    by_x, by_y = tl.zeros((POINTS, CHANNELS), tl.float32), tl.zeros((POINTS, CHANNELS), tl.float32)
-    for first in range(0, geometry.channels.length, CHANNELS):
-        channel = first + lanes
-        mask = in_points & inside(geometry.channels, channel)
-        at = _planes(geometry, batch, channel, SAMPLES) + offsets(geometry.points, point, SAMPLES)
-        if not INTERPRETING:  # As in `offsets`: lay threads across channels, as the taps do.
-            at = tl.max_contiguous(tl.multiple_of(at, [1, 1]), [1, min(CHANNELS, 2)])
-        grad = tl.load(samples_grad_ptr + at, mask, other=0).to(tl.float32)
-        for row in tl.static_range(len(rows[0])):
-            for column in tl.static_range(len(columns[0])):
-                y, x = rows[0][row], columns[0][column]
-                if packed_grad_ptr is not None:
-                    tap, hit = _locate(geometry, batch, channel, y, x, mask, PACKED)
-                    share = grad * (rows[1][row] * columns[1][column])
-                    tl.atomic_add(packed_grad_ptr + tap, share, hit, sem="relaxed")
-                if grid_grad_ptr is not None and method.mode != "nearest":
-                    tap, hit = _locate(geometry, batch, channel, y, x, mask, READ_AS)
-                    pull = grad * tl.load(image_ptr + tap, hit, other=0).to(tl.float32)
-                    by_x += pull * (rows[1][row] * columns[2][column])
-                    by_y += pull * (rows[2][row] * columns[1][column])
-    if grid_grad_ptr is not None:
-        dtype: tl.constexpr = grid_grad_ptr.dtype.element_ty
-        pair_ptr = grid_grad_ptr + (batch * geometry.points.length + point) * 2
-        tl.store(pair_ptr, narrow(tl.sum(by_x, 1, keep_dims=True), dtype), in_points)
-        tl.store(pair_ptr + 1, narrow(tl.sum(by_y, 1, keep_dims=True), dtype), in_points)
-
-
 @triton.jit
-def _place(
-    program: tl.tensor,
-    spot_blocks: tl.tensor,
-    channel_blocks: tl.tensor,
-    SPOTS: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    WIDE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A program's image, its pixels or points down a tile, and its channels across it."""
-    program = widened(program, WIDE)
-    strip = program // channel_blocks
-    spot = strip % spot_blocks * SPOTS + tl.arange(0, SPOTS)[:, None]
-    channel = program % channel_blocks * CHANNELS + tl.arange(0, CHANNELS)[None, :]
-    return strip // spot_blocks, spot, channel
-
-
-@triton.jit
-def _planes(
-    geometry: Geometry, batch: tl.tensor, channel: tl.tensor, TENSOR: tl.constexpr
+def _is_smooth(
+    grid_ptr: tl.tensor, geometry: Geometry, batch: tl.tensor, CHANNELS: tl.constexpr
 ) -> tl.tensor:
-    return offsets(geometry.batch, batch, TENSOR) + offsets(geometry.channels, channel, TENSOR)
-
-
-@triton.jit
-def _read_grid(
-    grid_ptr: tl.tensor, geometry: Geometry, batch: tl.tensor, point: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    x_ptr = grid_ptr + offsets(geometry.batch, batch, GRID) + offsets(geometry.points, point, GRID)
-    y_ptr = x_ptr + geometry.coordinates.strides[GRID][0]
-    mask = inside(geometry.points, point)
-    return tl.load(x_ptr, mask, other=0).to(tl.float32), tl.load(y_ptr, mask, other=0).to(
-        tl.float32
-    )
-
-
-@triton.jit
-def _is_smooth(grid_ptr: tl.tensor, geometry: Geometry, batch: tl.tensor) -> tl.tensor:
     """Whether, in a sample of an image's grid, consecutive points mostly walk along its rows."""
     # A few short runs, since every program asks this and scattered reads would add up.
     probe, spacing = tl.arange(0, _PROBES), tl.cast(geometry.points.length // 7, batch.dtype)
     point = (probe // 8 + 2) * spacing + probe % 8
-    x, y = _read_grid(grid_ptr, geometry, batch, point)
-    next_x, next_y = _read_grid(grid_ptr, geometry, batch, point + 4)
+    x, y = read_grid(grid_ptr, geometry, batch, point)
+    next_x, next_y = read_grid(grid_ptr, geometry, batch, point + 4)
     across = tl.abs(next_x - x) * geometry.width.length
     down = tl.abs(next_y - y) * geometry.height.length
-    # The grid spans two units, so these are 16 and 2 pixels over the four points.
-    return tl.sum(((across <= 32) & (down <= 4)).to(tl.int32)) > _PROBES // 2
-
-
-@triton.jit
-def _taps_at(
-    grid_ptr: tl.tensor, geometry: Geometry, method: Method, batch: tl.tensor, point: tl.tensor
-) -> tuple[tl.tuple, tl.tuple]:
-    x, y = _read_grid(grid_ptr, geometry, batch, point)
-    rows = taps(y, geometry.height.length, method.mode, method.padding, method.align_corners)
-    columns = taps(x, geometry.width.length, method.mode, method.padding, method.align_corners)
-    return rows, columns
-
-
-@triton.jit
-def _locate(
-    geometry: Geometry,
-    batch: tl.tensor,
-    channel: tl.tensor,
-    y: tl.tensor,
-    x: tl.tensor,
-    mask: tl.tensor,
-    TENSOR: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The offsets of a tap, and where it lies within the image."""
-    hit = (y >= 0) & (y < geometry.height.length) & (x >= 0) & (x < geometry.width.length)
-    pixel = offsets(geometry.height, y.to(batch.dtype), TENSOR)
-    pixel += offsets(geometry.width, x.to(batch.dtype), TENSOR)
-    return _planes(geometry, batch, channel, TENSOR) + pixel, mask & hit
+    # The grid spans two units, so these are 16 pixels over the four points, and 3 or 2.
+    is_near = (across <= 32) & (down <= (6 if CHANNELS <= FEW_CHANNELS else 4))
+    return tl.sum(is_near.to(tl.int32)) > _PROBES // 2
 
 
 @triton.jit
@@ -248,21 +144,87 @@ def _sample(
     batch, point, channel = place
     # Wide stores would give a thread several points, which scatters the loads from a planar image.
     # Triton gives tiles of one shape the same width, so this tile gets a shape of its own.
-    IS_PLANAR: tl.constexpr = isinstance(geometry.channels.strides[SOURCE][0], tl.tensor)
-    if IS_PLANAR:
+    if isinstance(geometry.channels.strides[SOURCE][0], tl.tensor):
         point, channel = point[:, :, None], channel[:, :, None]
-    rows, columns = _taps_at(grid_ptr, geometry, method, batch, point)
+    rows, columns = taps_at(grid_ptr, geometry, method, batch, point)
     mask = inside(geometry.points, point) & inside(geometry.channels, channel)
+    total = _blend(source_ptr, geometry, (batch, channel), rows, columns, mask, SOURCE)
+    _store(samples_ptr, geometry, (batch, point, channel), total, mask)
+
+
+@triton.jit
+def _sample_planes(
+    tensors: tl.tuple, geometry: Geometry, method: Method, place: tl.tuple, PAIRS: tl.constexpr
+) -> None:
+    """Sample a range of channels in turn.
+
+    Neighbouring taps share a sector. With other planes' loads between them, a scattered grid would
+    push it out of the L1 cache first.
+    """
+    image_ptr, grid_ptr, samples_ptr = tensors
+    batch, point, channels = place
+    point = point[:, :, None]  # As in `_sample`.
+    rows, columns = taps_at(grid_ptr, geometry, method, batch, point)
+    mask = inside(geometry.points, point)
+    for channel in range(channels[0], channels[1]):
+        plane = (batch, tl.full((1, 1, 1), channel, batch.dtype))
+        if PAIRS:
+            total = _blend_in_pairs(image_ptr, geometry, plane, rows, columns, mask)
+        else:
+            total = _blend(image_ptr, geometry, plane, rows, columns, mask, IMAGE)
+        _store(samples_ptr, geometry, (batch, point, plane[1]), total, mask)
+
+
+@triton.jit
+def _blend(
+    source_ptr: tl.tensor,
+    geometry: Geometry,
+    planes: tl.tuple,
+    rows: tl.tuple,
+    columns: tl.tuple,
+    mask: tl.tensor,
+    SOURCE: tl.constexpr,
+) -> tl.tensor:
+    batch, channel = planes
     total = tl.zeros(mask.shape, tl.float32)
     for row in tl.static_range(len(rows[0])):
         line = tl.zeros(mask.shape, tl.float32)
         for column in tl.static_range(len(columns[0])):
             y, x = rows[0][row], columns[0][column]
-            tap, hit = _locate(geometry, batch, channel, y, x, mask, SOURCE)
+            tap, hit = locate(geometry, batch, channel, y, x, mask, SOURCE)
             line += tl.load(source_ptr + tap, hit, other=0).to(tl.float32) * columns[1][column]
         total += line * rows[1][row]
-    at = _planes(geometry, batch, channel, SAMPLES) + offsets(geometry.points, point, SAMPLES)
-    if IS_PLANAR and not INTERPRETING:
+    return total
+
+
+@triton.jit
+def _blend_in_pairs(
+    image_ptr: tl.tensor,
+    geometry: Geometry,
+    plane: tl.tuple,
+    rows: tl.tuple,
+    columns: tl.tuple,
+    mask: tl.tensor,
+) -> tl.tensor:
+    """A bilinear blend whose two columns are one load, which halves the lookups in the cache."""
+    batch, channel = plane
+    side = tl.arange(0, 2)[None, :, None]
+    sides = tl.zeros((mask.shape[0], 2, 1), tl.float32)
+    for row in tl.static_range(2):
+        y, x = rows[0][row], columns[0][0] + side
+        tap, hit = locate(geometry, batch, channel, y, x, mask, IMAGE)
+        sides += tl.load(image_ptr + tap, hit, other=0).to(tl.float32) * rows[1][row]
+    return tl.sum(sides * tl.where(side == 0, columns[1][0], columns[1][1]), 1, keep_dims=True)
+
+
+@triton.jit
+def _store(
+    samples_ptr: tl.tensor, geometry: Geometry, place: tl.tuple, total: tl.tensor, mask: tl.tensor
+) -> None:
+    batch, point, channel = place
+    at = plane_offsets(geometry, batch, channel, SAMPLES)
+    at += offsets(geometry.points, point, SAMPLES)  # A hint on a call's result would be lost.
+    if len(at.shape) == 3 and not INTERPRETING:  # A planar tile, which must not be widened.
         at = tl.multiple_of(at, [1, 1, 1])
     samples = narrow(total, samples_ptr.dtype.element_ty)
     tl.store(samples_ptr + at, samples, mask, eviction_policy="evict_first")

@@ -16,12 +16,15 @@ from flatout.ops.layout import (
     needs_wide_offsets,
 )
 from flatout.ops.sampling import kernels
+from flatout.ops.sampling.backward import sample_backward_kernel
+from flatout.ops.sampling.geometry import IMAGE, PACKED, Geometry, Method
 from flatout.ops.sampling.reference import Options
 from flatout.runtime.integers import ceil_div, next_power_of_2
 from flatout.runtime.launch import Launch, PlannedLaunch
 
 _CHANNELS_LAST = (0, 2, 3, 1)
 _READ_COSTS = {"nearest": 2, "bilinear": 4, "bicubic": 12}
+_CACHED_PLANE_BYTES = 128 << 10
 
 
 class Tiling(NamedTuple):
@@ -29,19 +32,33 @@ class Tiling(NamedTuple):
     points: int
     channels: int
     parts: int = 1
+    by_plane: bool = False
+    pairs: bool = False
+
+
+def pays_to_repack(image: Layout, points: int, mode: str, fewest_reads: float = 6e6) -> bool:
+    """By default, a second launch pays once scattered reads would take about 20 µs."""
+    batch, channels = image.shape[:2]
+    reads = batch * channels * points * _READ_COSTS[mode]
+    return channels > 2 and image.strides[1] > 1 and reads > max(fewest_reads, image.numel)
 
 
 def choose_tiling(image: Layout, points: int, mode: str) -> Tiling:
-    batch, channels = image.shape[:2]
-    # A second launch pays once scattered reads would take about 20 µs.
-    reads = batch * channels * points * _READ_COSTS[mode]
-    repacks = channels > 2 and image.strides[1] > 1 and reads > max(6e6, image.numel)
+    _, channels, height, width = image.shape
+    few = kernels.FEW_CHANNELS.value
+    if channels > few:
+        repacks = pays_to_repack(image, points, mode)
+    else:  # The copy gains less, so even a smooth grid must outlast the host's two launches.
+        repacks = mode != "nearest" and pays_to_repack(image, points, mode, fewest_reads=2.4e7)
     is_planar = image.strides[1] > 1 or channels == 1
-    if is_planar and not repacks and points >= 512 and mode != "bicubic":
+    if not is_planar or (repacks and channels > few):
+        return Tiling(repacks, 32 if mode == "bicubic" else 64, min(next_power_of_2(channels), 16))
+    is_cached = not repacks and height * width * image.dtype.itemsize <= _CACHED_PLANE_BYTES
+    if is_cached and points >= 512 and mode != "bicubic":
         return Tiling(False, 512, 1)  # Keeping to one plane lets the L1 cache hold it.
-    if is_planar and (channels <= 4 or not repacks):  # A thread takes a point, with its channels.
-        return Tiling(repacks, 128, min(next_power_of_2(channels), 4), parts=2)
-    return Tiling(repacks, 32 if mode == "bicubic" else 64, min(next_power_of_2(channels), 16))
+    # With one channel, asking whether the grid is smooth costs more than pairs can save.
+    pairs = mode == "bilinear" and channels > 1 and not (repacks or is_cached)
+    return Tiling(repacks, 128, min(next_power_of_2(channels), few), 2, by_plane=True, pairs=pairs)
 
 
 class _Problem:
@@ -60,8 +77,8 @@ class _Problem:
             (*samples.strides[:2], 0, 0, *samples.strides[2:], 0),
         )
         sides: list[list[Dim]] = [*([dim] for dim in dims[:4]), merged(dims[4:6]), dims[6:]]
-        self.geometry = kernels.Geometry(*(axis(side, 4) for side in sides))
-        self.method = kernels.Method(*map(tl.constexpr, options))
+        self.geometry = Geometry(*(axis(side, 4) for side in sides))
+        self.method = Method(*map(tl.constexpr, options))
         self.wide = any(
             needs_wide_offsets(dims_of(each.shape, each.strides)) for each in (image, grid, samples)
         )
@@ -96,7 +113,7 @@ class SamplePlan:
         channel_blocks = ceil_div(problem.channels, tiling.channels)
         self._repacks = tiling.repacks
         self._allocate, self._allocate_packed = samples.allocator(), problem.packed.allocator()
-        self._repack = problem.repack(kernels.IMAGE, kernels.PACKED)
+        self._repack = problem.repack(IMAGE, PACKED)
         self._sample = PlannedLaunch(
             kernels.sample_kernel,
             (problem.batch * point_blocks * channel_blocks,),
@@ -107,6 +124,8 @@ class SamplePlan:
             POINTS=tiling.points,
             CHANNELS=tiling.channels,
             PARTS=tiling.parts,
+            BY_PLANE=tiling.by_plane,
+            PAIRS=tiling.pairs,
             WIDE=problem.wide,
         )
 
@@ -123,24 +142,24 @@ class SamplePlan:
 class SampleBackwardPlan:
     def __init__(self, grad: Layout, image: Layout, grid: Layout, options: Options) -> None:
         problem = _Problem(image, grid, grad, options)
-        self._repacks = choose_tiling(image, problem.points, options[0]).repacks
-        self._repack = problem.repack(kernels.IMAGE, kernels.PACKED)
+        self._repacks = pays_to_repack(image, problem.points, options[0])
+        self._repack = problem.repack(IMAGE, PACKED)
         result = dense(image.shape, image.dtype, image.device)
-        self._unpack = _Problem(result, grid, grad, options).repack(kernels.PACKED, kernels.IMAGE)
+        self._unpack = _Problem(result, grid, grad, options).repack(PACKED, IMAGE)
         self._allocate = result.allocator()
         self._allocate_sums = problem.packed._replace(dtype=torch.float32).allocator()
         tile_channels = min(next_power_of_2(problem.channels), 16)
         tile_points = min(512 // tile_channels, 128)
         point_blocks = ceil_div(problem.points, tile_points)
         self._scatter = Launch(
-            kernels.sample_backward_kernel,
+            sample_backward_kernel,
             (problem.batch * point_blocks,),
             geometry=problem.geometry,
             method=problem.method,
             point_blocks=point_blocks,
             POINTS=tile_points,
             CHANNELS=tile_channels,
-            READ_AS=(kernels.PACKED if self._repacks else kernels.IMAGE).value,
+            READ_AS=(PACKED if self._repacks else IMAGE).value,
             WIDE=problem.wide,
         )
 
