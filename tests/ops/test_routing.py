@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 import flatout
 from flatout import ops
 from support.ops_calls import IN_TORCH, NAMES, calls, in_torch
-from support.ops_tensors import assert_same_layout, gradients
+from support.ops_tensors import assert_close, assert_same_layout, gradients
 
 WITH_OUT = [name for name in NAMES if name not in IN_TORCH]
 
@@ -240,6 +240,19 @@ def test_auto_runs_kernels_only_where_they_win(device, launches):
     assert not launches
     ops.add(large, large.t()), ops.max(large, 0), ops.cumsum(large, 0)
     assert list(dict.fromkeys(launches)) == ["map_kernel", "reduce_kernel", "scan_kernel"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["sum", "mean"])
+def test_auto_takes_a_middling_sum_only_in_one_launch(device, launches, name):
+    op, x = getattr(ops, name), torch.randn(2048, 1024, device=device)
+    op(x), op(x.view(-1, 64), 0), op(x.double(), 0), op(x.clone().requires_grad_(), 0)
+    assert not launches
+    for dim in (0, -1):
+        assert_close(op(x, dim), in_torch(name)(x.double(), dim), atol=1e-4)
+    assert launches == ["reduce_kernel"] * 2
+    with pytest.raises(IndexError):
+        op(x, 2)
 
 
 @pytest.mark.gpu

@@ -7,12 +7,33 @@ Scans, `index` and `grid_sample` always run their kernels, as all ops do under t
 
 from collections.abc import Sequence
 
+from torch import Tensor
+from torch._C import _is_any_autocast_enabled
+
 from flatout.ops.layout import Dim, Layout
+from flatout.runtime.checks import KERNEL_FLOATS
 
 # No operand this long: eager is done before a launch returns, whatever the layout.
 FEWEST_MAPPED = 2**22
 FEWEST_REDUCED = {"sum": 2**23, "mean": 2**23, "max": 2**18, "min": 2**18}
+FEWEST_SUMMED_AT_ONCE = 2**18
+_LONGEST_SUMMED_AT_ONCE = 2048
 _FEWEST_IN_A_TILE = 256
+
+
+def sums_at_once(input: Tensor, dim: object) -> bool:
+    """Whether a sum is one launch, with no detour through Python for autograd or autocast.
+
+    It then costs the host what eager's does, and spares eager's scratch of up to twice the input.
+    """
+    return (
+        type(dim) is int
+        and input.is_cuda
+        and not input.is_nested
+        and input.size(dim) <= _LONGEST_SUMMED_AT_ONCE
+        and input.dtype in KERNEL_FLOATS
+        and not (input.requires_grad or _is_any_autocast_enabled())
+    )
 
 
 def eager_maps_well(
