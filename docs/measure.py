@@ -9,6 +9,7 @@ import argparse
 import multiprocessing
 import os
 import sys
+import time
 from pathlib import Path
 
 from torch._inductor import config as inductor_config
@@ -29,6 +30,7 @@ WORKER_SHARES = {"optimizer": 4, "fista": 2, "embedding": 1, "ops": 9}
 WITHOUT_MATMULS = {"ops"}
 # These peers compile nothing, and would only fill the card.
 WITHOUT_PEERS = {"optimizer": {"library": ["flatout"]}}
+LONGEST_PRECOMPILE_SECONDS = 1800  # Only a worker that hangs takes so long.
 
 
 def precompile(suites, options):
@@ -36,14 +38,16 @@ def precompile(suites, options):
     with context.Manager() as manager:
         claims = manager.dict()
         crew = [
-            context.Process(target=run_unclaimed, args=(suite, options.quick, claims))
+            context.Process(target=run_unclaimed, args=(suite, options.quick, claims), daemon=True)
             for suite, share in worker_counts(suites, options.workers).items()
             for _ in range(share)
         ]
         for worker in crew:
             worker.start()
+        deadline = time.monotonic() + LONGEST_PRECOMPILE_SECONDS
         for worker in crew:
-            worker.join()
+            worker.join(max(deadline - time.monotonic(), 0))
+            worker.kill()
 
 
 def worker_counts(suites, workers):
