@@ -65,6 +65,8 @@ def layout_aware_ops():
     image = torch.randn(2, 17, 131, 257, requires_grad=True)
     grid = torch.randn(2, 129, 255, 2, requires_grad=True)
     ops.grid_sample(image, grid, "bicubic").sum().backward()
+    for each in (grid, grid / 1000):  # Scattered, and smooth.
+        ops.grid_sample(image[:, -3:], each)
 
 
 def padded_products():
