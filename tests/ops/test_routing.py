@@ -237,6 +237,7 @@ def test_calls_can_be_captured(device, kernels, name):
 def test_auto_runs_kernels_only_where_they_win(device, launches):
     large, small = torch.ones(4096, 4096, device=device), torch.ones(64, 64, device=device)
     ops.add(large, large), ops.add(small, small.t()), ops.sum(small, 0)
+    ops.sum(large), ops.mean(large.view(-1), 0)
     assert not launches
     ops.add(large, large.t()), ops.max(large, 0), ops.cumsum(large, 0)
     assert list(dict.fromkeys(launches)) == ["map_kernel", "reduce_kernel", "scan_kernel"]

@@ -7,32 +7,43 @@ Scans, `index` and `grid_sample` always run their kernels, as all ops do under t
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 
 from flatout.ops.layout import Dim, Layout
 from flatout.runtime.checks import KERNEL_FLOATS
+from flatout.runtime.dispatch import is_dense
 
 # No operand this long: eager is done before a launch returns, whatever the layout.
 FEWEST_MAPPED = 2**22
-FEWEST_REDUCED = {"sum": 2**23, "mean": 2**23, "max": 2**18, "min": 2**18}
-FEWEST_SUMMED_AT_ONCE = 2**18
-_LONGEST_SUMMED_AT_ONCE = 2048
+FEWEST_REDUCED = 2**18
+_FEWEST_SUMMED_IN_TWO_LAUNCHES = 2**23
+_LONGEST_SUMMED_IN_ONE_LAUNCH = 2048
 _FEWEST_IN_A_TILE = 256
 
 
-def sums_at_once(input: Tensor, dim: object) -> bool:
-    """Whether a sum is one launch, with no detour through Python for autograd or autocast.
+def eager_sums_well(input: Tensor, dim: object, dtype: torch.dtype | None) -> bool:
+    """Eager is at the limit on one dense run of floats, and quick on any middling sum.
 
-    It then costs the host what eager's does, and spares eager's scratch of up to twice the input.
+    One launch is as quick, unless autograd or autocast adds a detour through Python, and it spares
+    eager's scratch of up to twice the input.
     """
+    if input.numel() < _FEWEST_SUMMED_IN_TWO_LAUNCHES:
+        return not (
+            type(dim) is int
+            and input.is_cuda
+            and not input.is_nested
+            and input.size(dim) <= _LONGEST_SUMMED_IN_ONE_LAUNCH
+            and input.dtype in KERNEL_FLOATS
+            and not (input.requires_grad or _is_any_autocast_enabled())
+        )
     return (
-        type(dim) is int
-        and input.is_cuda
-        and not input.is_nested
-        and input.size(dim) <= _LONGEST_SUMMED_AT_ONCE
-        and input.dtype in KERNEL_FLOATS
-        and not (input.requires_grad or _is_any_autocast_enabled())
+        (dim is None or input.ndim == 1)
+        and dtype is None
+        and is_dense(input)
+        and input.is_contiguous()
+        and input.is_floating_point()
     )
 
 
@@ -43,7 +54,7 @@ def eager_maps_well(
 
     A kernel also loses if the dimensions are so short that its tiles are nearly empty.
     """
-    is_dense = len(dims) == 1 and set(dims[0].strides[: len(layouts)]) == {1}
+    is_one_run = len(dims) == 1 and set(dims[0].strides[: len(layouts)]) == {1}
     is_uniform = len({layout.dtype for layout in layouts}) == 1
     is_costly = name in ("sin", "cos") and layouts[0].dtype.itemsize == 2
-    return (is_dense and is_uniform and not is_costly) or tile_elements < _FEWEST_IN_A_TILE
+    return (is_one_run and is_uniform and not is_costly) or tile_elements < _FEWEST_IN_A_TILE

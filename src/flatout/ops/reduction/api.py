@@ -22,7 +22,7 @@ from flatout.ops.routing import (
     needs_grad,
     plain_dim,
 )
-from flatout.ops.rule import FEWEST_REDUCED, FEWEST_SUMMED_AT_ONCE, sums_at_once
+from flatout.ops.rule import FEWEST_REDUCED, eager_sums_well
 from flatout.ops.shortcuts import recall, remember
 from flatout.runtime.backend import current_backend, use_kernel
 from flatout.runtime.dispatch import PLAIN_TYPES, is_ordinary
@@ -43,7 +43,7 @@ def sum(
     out: Tensor | None = None,
 ) -> Tensor:
     """The sum over `dim`, by default all dimensions, as `torch.sum`."""
-    if dtype is None and out is None and _is_small("sum", input, dim):
+    if dtype is None and out is None and _suits_eager("sum", input, dim):
         return torch.sum(input, dim, keepdim)
     return _reduce("sum", input, dim, keepdim, dtype, out)
 
@@ -57,7 +57,7 @@ def mean(
     out: Tensor | None = None,
 ) -> Tensor:
     """The mean over `dim`, by default all dimensions, as `torch.mean`."""
-    if dtype is None and out is None and _is_small("mean", input, dim):
+    if dtype is None and out is None and _suits_eager("mean", input, dim):
         return torch.mean(input, dim, keepdim)
     return _reduce("mean", input, dim, keepdim, dtype, out)
 
@@ -91,11 +91,13 @@ def _find(name: str, input: Tensor, dim: Any, keepdim: bool, out: Any) -> Any:
     return _reduce(name, input, dim, keepdim, None, out)
 
 
-def _is_small(name: str, input: Tensor, dim: Dims) -> bool:
+def _suits_eager(name: str, input: Tensor, dim: Dims, dtype: torch.dtype | None = None) -> bool:
     return is_dynamo_compiling() or (
         type(input) in PLAIN_TYPES
-        and (elements := input.numel()) < FEWEST_REDUCED[name]
-        and (elements < FEWEST_SUMMED_AT_ONCE or not sums_at_once(input, dim))
+        and (
+            input.numel() < FEWEST_REDUCED
+            or (name not in _FINDERS and eager_sums_well(input, dim, dtype))
+        )
         and current_backend() != "triton"
     )
 
@@ -112,8 +114,8 @@ def _reduce(
     function, gives_pair = getattr(torch, name), name in _FINDERS and dim is not None
     args = (input,) if name in _FINDERS and dim is None else (input, dim, keepdim)
     options = {} if dtype is None else {"dtype": dtype}
-    is_eagers = is_compiling() or _is_small(name, input, dim)
-    if is_eagers or not (is_ordinary(input) and use_kernel(input)):
+    is_handed_over = is_compiling() or _suits_eager(name, input, dim, dtype)
+    if is_handed_over or not (is_ordinary(input) and use_kernel(input)):
         return hand_over(function, *args, out=out, **options)
     if needs_grad(input) or _is_any_autocast_enabled():
         if out is not None:
@@ -181,7 +183,7 @@ def _replacement(
     *,
     dtype: torch.dtype | None = None,
 ) -> Any:
-    if _is_small(name, input, None) or not use_kernel(input):
+    if _suits_eager(name, input, dim or None, dtype) or not use_kernel(input):
         return None
     plan = _planned(name, input, dim, keepdim, dtype)
     return plan and fresh_results(plan, _packager(name, dim))(input)
