@@ -183,6 +183,7 @@ def _replacement(
     *,
     dtype: torch.dtype | None = None,
 ) -> Any:
+    # ATen asks for a total with an empty list of dimensions.
     if _suits_eager(name, input, dim or None, dtype) or not use_kernel(input):
         return None
     plan = _planned(name, input, dim, keepdim, dtype)
