@@ -7,11 +7,15 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 import flatout
+from flatout.runtime.backend import triton_installed
 from support.ahead_of_time import Compiler
+from support.hints import check_hints
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+    if triton_installed():
+        check_hints()
 
 # Test tensors are small, and pytest-xdist already fills the cores.
 torch.set_num_threads(1)

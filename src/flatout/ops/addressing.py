@@ -8,7 +8,6 @@ import triton
 import triton.language as tl
 
 from flatout.ops.layout import Dim, count, pace
-from flatout.runtime.kernel_helpers import INTERPRETING
 
 # Elements in a 16-byte access at half precision.
 VECTOR = tl.constexpr(8)
@@ -82,12 +81,6 @@ def offsets(axis: Axis, positions: tl.tensor, TENSOR: tl.constexpr) -> tl.tensor
         else:
             term = coordinate * axis.strides[TENSOR][dim]
         total = term if dim == LAST else total + term
-    # Triton turns a tile of one element into a scalar, and then crashes on the rank of its hints.
-    if axis.leads[TENSOR] and total.numel > 1 and not INTERPRETING:
-        # Triton lays threads along the axis with the longest contiguous runs. Claiming runs of two
-        # picks this one, and claiming no alignment keeps it from ever accessing the two as one.
-        total = tl.multiple_of(total, [min(extent, 1) for extent in total.shape])
-        total = tl.max_contiguous(total, [min(extent, 2) for extent in total.shape])
     return total
 
 

@@ -14,7 +14,7 @@ from flatout.ops.sampling.geometry import (
     taps_at,
     tile_of,
 )
-from flatout.runtime.kernel_helpers import INTERPRETING, narrow
+from flatout.runtime.kernel_helpers import narrow
 
 
 @triton.jit(do_not_specialize=["point_blocks"])
@@ -45,8 +45,6 @@ def sample_backward_kernel(
         mask = in_points & inside(geometry.channels, channel)
         at = plane_offsets(geometry, batch, channel, SAMPLES)
         at += offsets(geometry.points, point, SAMPLES)
-        if not INTERPRETING:  # As in `offsets`: lay threads across channels, as the taps do.
-            at = tl.max_contiguous(tl.multiple_of(at, [1, 1]), [1, min(CHANNELS, 2)])
         grad = tl.load(samples_grad_ptr + at, mask, other=0).to(tl.float32)
         for row in tl.static_range(len(rows[0])):
             for column in tl.static_range(len(columns[0])):

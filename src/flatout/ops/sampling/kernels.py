@@ -21,7 +21,7 @@ from flatout.ops.sampling.geometry import (
     taps_at,
     tile_of,
 )
-from flatout.runtime.kernel_helpers import INTERPRETING, narrow
+from flatout.runtime.kernel_helpers import narrow
 
 # Up to this many channels, a thread takes a point and reads its planes one after another.
 FEW_CHANNELS = tl.constexpr(4)
@@ -224,7 +224,7 @@ def _store(
     batch, point, channel = place
     at = plane_offsets(geometry, batch, channel, SAMPLES)
     at += offsets(geometry.points, point, SAMPLES)  # A hint on a call's result would be lost.
-    if len(at.shape) == 3 and not INTERPRETING:  # A planar tile, which must not be widened.
+    if len(at.shape) == 3:  # A planar tile, which must not be widened.
         at = tl.multiple_of(at, [1, 1, 1])
     samples = narrow(total, samples_ptr.dtype.element_ty)
     tl.store(samples_ptr + at, samples, mask, eviction_policy="evict_first")

@@ -56,7 +56,7 @@ def scan_kernel(
     place = widened(place, WIDE)
     span, lane = place // lane_blocks, place % lane_blocks * LANES + along(LANES, LANE)
     if THREAD_LANES is not None:  # Admitting to shorter runs narrows each thread's accesses.
-        lane = tl.max_contiguous(lane, [1, 1, THREAD_LANES])
+        lane = tl.multiple_of(tl.max_contiguous(lane, [1, 1, THREAD_LANES]), [1, 1, THREAD_LANES])
     rows, begin = _rows(source_ptr, target_ptr, indices_ptr, lanes, lane, RAGGED), span * span_steps
 
     carry = tl.full(lane.shape, operation.identity, operation.state_dtype)
