@@ -2,13 +2,22 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: bench test lint docs
+.PHONY: bench test test-oldest test-newest lint docs
 
 bench: $(VENV)/.installed
 	$(BIN)/flatout bench $(ARGS)
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+# The two ends of what is supported, each in an environment of its own, with kernels compiled for
+# every card. Triton 3.6's interpreter needs an older NumPy.
+test-oldest: VERSIONS = "torch==2.11.*" "numpy<2.4"
+test-newest: VERSIONS = --upgrade torch numpy
+test-oldest test-newest: test-%:
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/pip install -q $(VERSIONS) -e ".[dev]"
+	.venv-$*/bin/pytest -n 2 --dist loadfile --cards all $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

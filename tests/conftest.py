@@ -5,10 +5,12 @@ import os
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import flatout
+from flatout.runtime import precision
 from flatout.runtime.backend import triton_installed
-from support.ahead_of_time import Compiler
+from support.ahead_of_time import Compiler, cards_named
 from support.hints import check_hints
 
 HAS_GPU = torch.cuda.is_available()
@@ -32,6 +34,14 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--cards",
+        default="sm_90",
+        help="the cards to compile kernels for: 'all', or a list such as 'sm_75,gfx942'",
+    )
 
 
 def pytest_runtest_setup(item):
@@ -65,7 +75,24 @@ def backend(request):
 
 
 @pytest.fixture(scope="session")
-def compile_ahead():
+def compile_ahead(pytestconfig):
     """See `Compiler.__call__`."""
-    with Compiler() as compiler:
+    with Compiler(cards_named(pytestconfig.getoption("cards"))) as compiler:
         yield compiler
+
+
+class RefuseFloat64(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        for each in result if isinstance(result, tuple | list) else [result]:
+            is_wide = getattr(each, "dtype", None) in (torch.float64, torch.complex128)
+            assert not is_wide, f"{op} made a {each.dtype} tensor"
+        return result
+
+
+@pytest.fixture
+def without_float64(monkeypatch):
+    """The CPU poses as a device that has no float64, as Apple's GPUs have none."""
+    monkeypatch.setattr(precision, "_WITHOUT_FLOAT64", {"cpu"})
+    with RefuseFloat64():
+        yield

@@ -2,12 +2,14 @@ import os
 import subprocess
 import sys
 import threading
+from unittest import mock
 
 import pytest
 import torch
 
 import flatout
-from flatout.runtime.backend import current_backend, use_kernel
+from flatout.runtime.backend import current_backend, use_kernel, why_no_kernels
+from support.ahead_of_time import CARDS
 
 
 def run_python(program, **environment):
@@ -62,3 +64,15 @@ def test_importing_loads_nothing_heavy():
     )
     done = run_python(program)
     assert done.stdout == "[]\n", done.stderr
+
+
+@pytest.mark.parametrize(
+    ("card", "plain", "with_products"),
+    [(75, True, False), (80, True, True), (120, True, True), ("gfx942", False, False)],
+)
+def test_auto_leaves_a_card_that_kernels_do_not_suit(monkeypatch, card, plain, with_products):
+    monkeypatch.setattr("flatout.runtime.device._cuda_facts", lambda index: CARDS[card])
+    monkeypatch.setattr("flatout.runtime.backend.why_no_kernels", why_no_kernels.__wrapped__)
+    tensor = mock.Mock(is_cuda=True, dtype=torch.float32, get_device=lambda: 0)
+    assert use_kernel(tensor) == plain
+    assert use_kernel(tensor, tensor_cores=True) == with_products

@@ -3,10 +3,9 @@ import torch
 import triton
 import triton.language as tl
 
-from flatout.runtime.faults import FaultFlag
 from flatout.runtime.graphs import Replay, capture
 from flatout.runtime.integers import ceil_div
-from flatout.runtime.kernel_helpers import narrow, report_fault
+from flatout.runtime.kernel_helpers import narrow
 from flatout.runtime.launch import Launch, PlannedLaunch
 
 
@@ -21,12 +20,6 @@ def scale_kernel(source_ptr, target_ptr, factor, length, BLOCK: tl.constexpr = 1
 @triton.jit
 def add_pair_kernel(target_ptr, pair):
     tl.store(target_ptr, tl.load(pair[0]) + pair[1])
-
-
-@triton.jit
-def refuse_negatives_kernel(values_ptr, flag_ptr):
-    values = tl.load(values_ptr + tl.arange(0, 4))
-    report_fault(flag_ptr, 3, values, values < 0)
 
 
 def scale(source, factor):
@@ -71,15 +64,6 @@ def test_narrowing_rounds_as_torch_does(device):
     target = torch.empty_like(source, dtype=torch.bfloat16)
     Launch(scale_kernel, length=source.numel())(source, target, 1.0)
     torch.testing.assert_close(target, source.bfloat16(), rtol=0, atol=0, equal_nan=True)
-
-
-def test_a_fault_is_reported_once(device):
-    flag, launch = FaultFlag(device), Launch(refuse_negatives_kernel)
-    launch(torch.tensor([1, 2, 3, 4], device=device), flag.words)
-    assert flag.take(wait=True) is None
-    launch(torch.tensor([1, -9, 3, 4], device=device), flag.words)
-    assert flag.take(wait=True) == (3, -9)
-    assert flag.take(wait=True) is None
 
 
 def test_replay_does_the_work_once_a_call(device):

@@ -20,19 +20,30 @@ from flatout.runtime import device
 from flatout.runtime.launch import Launch
 
 CARDS = {
+    75: device.DeviceFacts("T4", (7, 5), 40, 65_536, 4 << 20, 16 << 30),
     80: device.DeviceFacts("A100", (8, 0), 108, 166_912, 40 << 20, 80 << 30),
+    86: device.DeviceFacts("A10", (8, 6), 72, 101_376, 6 << 20, 24 << 30),
     90: device.DeviceFacts("H100", (9, 0), 132, 232_448, 50 << 20, 80 << 30),
     100: device.DeviceFacts("B200", (10, 0), 148, 232_448, 126 << 20, 180 << 30),
+    120: device.DeviceFacts("RTX 5090", (12, 0), 170, 101_376, 96 << 20, 32 << 30),
+    "gfx942": device.DeviceFacts("MI300X", (9, 4), 304, 65_536, 4 << 20, 192 << 30, False),
 }
+
+
+def cards_named(names):
+    """Keys of `CARDS`, from "all" or a list such as "sm_75,gfx942". sm_90 is always among them."""
+    known = {card if isinstance(card, str) else f"sm_{card}": card for card in CARDS}
+    return {90, *(known[name] for name in (known if names == "all" else names.split(",")))}
 
 
 @dataclass(frozen=True)
 class Compiled:
     name: str
     shared_memory_bytes: int
-    registers: int
-    spilled_bytes: int
-    ptx: str
+    # The rest is read only for sm_90.
+    registers: int | None = None
+    spilled_bytes: int | None = None
+    ptx: str | None = None
 
     def __repr__(self):
         return f"<{self.name}: {self.registers} registers, {self.spilled_bytes} bytes spilled>"
@@ -47,12 +58,14 @@ class Compiled:
 
 
 class Compiler:
+    def __init__(self, cards):
+        self._cards = cards
+
     def __enter__(self):
         # One child a card, because launch settings are cached by device.
         context = multiprocessing.get_context("spawn")
         self._children = {
-            capability: ProcessPoolExecutor(1, context, _pose_as, (capability,))
-            for capability in CARDS
+            card: ProcessPoolExecutor(1, context, _pose_as, (card,)) for card in self._cards
         }
         return self
 
@@ -68,16 +81,16 @@ class Compiler:
         """
         job = (inspect.getfile(program), program.__name__, arguments)
         pending = {card: child.submit(_compile, *job) for card, child in self._children.items()}
-        for capability, future in pending.items():
+        for card, future in pending.items():
             assert future.result(), "no kernel was launched"
             for kernel in future.result():
-                assert kernel.shared_memory_bytes <= CARDS[capability].shared_memory_bytes, (
-                    f"{kernel.name} needs too much shared memory on sm_{capability}"
+                assert kernel.shared_memory_bytes <= CARDS[card].shared_memory_bytes, (
+                    f"{kernel.name} needs too much shared memory on the {CARDS[card].name}"
                 )
         return pending[90].result()
 
 
-def _pose_as(capability):
+def _pose_as(card):
     os.environ.pop("TRITON_INTERPRET", None)
     import triton
     from triton.backends.compiler import GPUTarget
@@ -85,9 +98,11 @@ def _pose_as(capability):
     driver = mock.Mock(spec=["get_current_device", "get_current_stream", "get_current_target"])
     driver.get_current_device.return_value = 0
     driver.get_current_stream.return_value = 0
-    driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
+    driver.get_current_target.return_value = (
+        GPUTarget("cuda", card, 32) if CARDS[card].is_nvidia else GPUTarget("hip", card, 64)
+    )
     triton.runtime.driver.set_active(driver)
-    device._interpreter_facts = CARDS[capability]
+    device._interpreter_facts = CARDS[card]
 
     # The kernels must see that this is no interpreter, and `use_kernel` must accept CPU tensors.
     importlib.import_module("flatout.runtime.kernel_helpers")
@@ -109,6 +124,8 @@ def _compile(path, name, arguments):
 def _describe(kernel):
     import triton
 
+    if kernel.metadata.target.arch != 90:
+        return Compiled(kernel.name, kernel.metadata.shared)
     with tempfile.NamedTemporaryFile() as binary:
         binary.write(kernel.asm["cubin"])
         binary.flush()

@@ -39,11 +39,18 @@ def current_backend() -> Backend:
     return _override.get() or _environment_backend()
 
 
-def use_kernel(tensor: torch.Tensor) -> bool:
-    """Whether work on `tensor` goes to a kernel. Raises where `triton` cannot be honoured."""
+def use_kernel(tensor: torch.Tensor, tensor_cores: bool = False) -> bool:
+    """Whether work on `tensor` goes to a kernel. Raises where `triton` cannot be honoured.
+
+    `tensor_cores` says that the kernel is built on matrix products.
+    """
     choice = _override.get() or _environment_backend()
     if choice == "auto":
-        return tensor.is_cuda and not _beyond_kernels(tensor.dtype) and triton_installed()
+        return (
+            tensor.is_cuda
+            and not _beyond_kernels(tensor.dtype)
+            and not why_no_kernels(tensor.get_device(), tensor_cores)
+        )
     if choice == "reference":
         return False
     if not triton_installed():
@@ -56,6 +63,25 @@ def use_kernel(tensor: torch.Tensor) -> bool:
             "it takes CUDA tensors, or CPU tensors with TRITON_INTERPRET=1"
         )
     return True
+
+
+@functools.cache
+def why_no_kernels(card_index: int, tensor_cores: bool) -> str | None:
+    """What keeps `auto` from running kernels on a GPU, if anything does."""
+    import torch
+
+    from flatout.runtime.device import device_facts
+
+    card = device_facts(torch.device("cuda", card_index))
+    if not triton_installed():
+        return "Triton is not installed"
+    if not card.is_nvidia:
+        return "the kernels are tested only on NVIDIA's cards"
+    if card.capability < (7, 5):
+        return "the kernels need compute capability 7.5"
+    if tensor_cores and card.capability < (8, 0):
+        return "Triton uses tensor cores only from compute capability 8.0"
+    return None
 
 
 @functools.cache

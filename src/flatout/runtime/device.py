@@ -14,6 +14,7 @@ class DeviceFacts:
     shared_memory_bytes: int  # The most that one program may ask for.
     l2_bytes: int
     memory_bytes: int
+    is_nvidia: bool = True  # torch calls AMD's cards "cuda" too, and gives them a capability.
 
 
 # The interpreter gets a Hopper card's facts, so that it walks the same code paths.
@@ -58,4 +59,5 @@ def _cuda_facts(index: int) -> DeviceFacts:
         ),
         l2_bytes=card.L2_cache_size,
         memory_bytes=card.total_memory,
+        is_nvidia=torch.version.hip is None,
     )

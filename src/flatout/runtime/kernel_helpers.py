@@ -4,8 +4,10 @@ import triton
 import triton.language as tl
 
 from flatout.runtime.backend import interpreting
+from flatout.runtime.faults import RECORDS
 
 INTERPRETING = tl.constexpr(interpreting())
+_RECORDS = tl.constexpr(RECORDS)
 
 
 @triton.jit
@@ -29,6 +31,18 @@ def dot(left: tl.tensor, right: tl.tensor, accumulator: tl.tensor) -> tl.tensor:
     else:
         result = tl.dot(left, right, accumulator)
     return result
+
+
+@triton.jit
+def report_bad_index(
+    log_ptr: tl.tensor, site: tl.tensor, index: tl.tensor, bound: tl.tensor, is_bad: tl.tensor
+) -> None:
+    """Leave one bad `index` in the log of `runtime.faults`. `site` and `bound` may be scalars."""
+    zero = (index * 0).to(tl.int64)
+    record_ptr = log_ptr + 1 + (site + zero) % _RECORDS * 2
+    tl.store(record_ptr, index + zero, mask=is_bad)
+    tl.store(record_ptr + 1, bound + zero, mask=is_bad)
+    tl.store(log_ptr + zero, site + zero, mask=is_bad)
 
 
 @triton.jit

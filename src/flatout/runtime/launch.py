@@ -9,7 +9,11 @@ from torch import Tensor
 from flatout.runtime.backend import interpreting
 
 Grid = tuple[int, ...]
+_IS_AMD = torch.version.hip is not None
 _TYPE_CODES = {"i32": "i", "i64": "l", "fp32": "f", "fp64": "d"}
+# A compiled kernel, its launcher, its handle, and the arguments before and after a call's own.
+# Triton unloads a kernel that is collected, so a handle is never kept without its kernel.
+_Loaded = tuple[Any, Any, int, tuple[Any, ...], tuple[Any, ...]]
 
 
 class Launch:
@@ -33,7 +37,7 @@ class Launch:
         # Triton's default for fusing a multiply with an add depends on its version.
         self._fixed = {"enable_fp_fusion": True, **fixed}
         self._interpreted = interpreting()
-        self._compiled: dict[Hashable, tuple[Any, int, tuple[Any, ...], tuple[Any, ...]]] = {}
+        self._compiled: dict[Hashable, _Loaded] = {}
 
     def __call__(self, *arguments: Any, grid: Grid | None = None) -> None:
         """Run on the current stream. `grid` replaces the fixed one for this call."""
@@ -53,7 +57,7 @@ class Launch:
         entry = self._compiled.get(key)
         if entry is None:
             entry = self._compiled[key] = self._load(arguments)
-        run, function, metadata, trailing = entry
+        _, run, function, metadata, trailing = entry
         stream = torch._C._cuda_getCurrentRawStream(device)
         run(*axes, stream, function, *metadata, *values, *trailing)
 
@@ -61,7 +65,7 @@ class Launch:
         """Triton's compiled kernel for these arguments, without running it."""
         return self._kernel.warmup(*arguments, grid=self._grid, **self._fixed)
 
-    def _load(self, arguments: Sequence[Any]) -> tuple[Any, int, tuple[Any, ...], tuple[Any, ...]]:
+    def _load(self, arguments: Sequence[Any]) -> _Loaded:
         compiled = self.compile(*arguments)
         run = compiled.run  # Loads the binary, which sets `function`.
         without_hooks = (compiled.packed_metadata, None, None, None)
@@ -69,7 +73,7 @@ class Launch:
             self._fixed.get(parameter.name, parameter.default)
             for parameter in self._kernel.params[len(arguments) :]
         )
-        return run, compiled.function, without_hooks, trailing
+        return compiled, run, compiled.function, without_hooks, trailing
 
     def _interpret(self, axes: Grid, arguments: Sequence[Any]) -> None:
         import numpy
@@ -103,7 +107,7 @@ class PlannedLaunch(Launch):
                 addresses += (address,)
                 bits |= address
         if self._aligned and not bits & 15:
-            device, is_only_device, launch, function, warps, shared, codes, fixed = self._aligned
+            _, device, is_only_device, launch, function, warps, shared, codes, fixed = self._aligned
             if is_only_device or device == torch._C._cuda_getDevice():
                 stream = torch._C._cuda_getCurrentRawStream(device)
                 parameters = addresses + values + fixed
@@ -120,14 +124,14 @@ class PlannedLaunch(Launch):
         The result is empty for a kernel that it cannot launch.
         """
         arguments = (*tensors, *values)
-        kernel = self.compile(*arguments)
+        kernel, *_, trailing = self._load(arguments)
         settings, types = kernel.metadata._asdict(), tuple(kernel.src.signature.values())
-        parameters = list(_parameters(types, (*arguments, *self._load(arguments)[3])))
+        parameters = list(_parameters(types, (*arguments, *trailing)))
         given = sum(tensor is not None for tensor in tensors) + len(values)
         scratch_sizes = [size for name, size in settings.items() if name.endswith("scratch_size")]
         parameters += [("O", None)] * len(scratch_sizes)  # Triton appends a pointer for each.
         is_plain = (
-            torch.version.hip is None
+            not _IS_AMD
             and hasattr(torch._C, "_StaticCudaLauncher")
             and not any(scratch_sizes)
             and not (settings.get("launch_pdl") or settings.get("launch_cooperative_grid"))
@@ -138,6 +142,7 @@ class PlannedLaunch(Launch):
         if not is_plain:
             return ()
         return (
+            kernel,
             tensors[0].get_device(),
             torch.cuda.device_count() == 1,
             torch._C._StaticCudaLauncher._launch_kernel,
@@ -170,6 +175,8 @@ def _lower(arguments: Sequence[Any], traits: list[Hashable]) -> list[Any]:
             # An address spares the launcher from asking the driver about the tensor.
             address = argument.data_ptr()
             traits += (argument.dtype, not address & 15)
+            if _IS_AMD:  # There, offsets into a storage of under 2 GB are 32-bit.
+                traits.append(argument.untyped_storage().nbytes() < 2**31)
             values.append(address)
             continue
         kind = type(argument)

@@ -1,0 +1,79 @@
+import multiprocessing
+import subprocess
+import sys
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from flatout.runtime.device import synchronize
+from flatout.runtime.faults import fault_log, raise_pending_fault, register_sites
+from flatout.runtime.kernel_helpers import report_bad_index
+from flatout.runtime.launch import Launch
+
+MESSAGES = ("first has no {index} of {bound}", "second has no {index} of {bound}")
+
+
+@triton.jit(do_not_specialize=["site"])
+def check_kernel(indices_ptr, log_ptr, site):
+    """Two tables, of 10 and 20 rows, with two indices each."""
+    place = tl.arange(0, 4)
+    index, table = tl.load(indices_ptr + place), place // 2
+    bound = 10 + 10 * table
+    report_bad_index(log_ptr, site + table, index, bound, index >= bound)
+
+
+def check(indices, device):
+    indices = torch.tensor(indices, device=device)
+    Launch(check_kernel)(indices, fault_log(device), register_sites(*MESSAGES))
+
+
+def test_a_fault_names_its_site_index_and_bound_once(device):
+    for indices, message in [
+        ([1, 12, 3, 12], "^first has no 12 of 10$"),
+        ([1, 2, 2**40, 12], f"^second has no {2**40} of 20$"),
+        ([11, 2, 3, 21], "^(first has no 11 of 10|second has no 21 of 20)$"),
+    ]:
+        check(indices, device)
+        synchronize(device)
+        with pytest.raises(IndexError, match=message):
+            raise_pending_fault()
+        check([9, 0, 19, 0], device)
+        synchronize(device)
+        raise_pending_fault()
+
+
+def test_a_fault_in_the_last_call_fails_the_process_and_loses_no_output(device, tmp_path):
+    program = (
+        "import atexit, runpy, sys, torch\n"
+        "atexit.register(print, 'handler')\n"
+        "unflushed = open(sys.argv[2], 'w'); unflushed.write('kept')\n"
+        f"runpy.run_path(sys.argv[1])['check']([1, 12, 3, 4], torch.device('{device}'))"
+    )
+    command = [sys.executable, "-c", program, __file__, tmp_path / "log"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "handler\n")
+    assert "IndexError: first has no 12 of 10" in done.stderr
+    assert (tmp_path / "log").read_text() == "kept"
+
+
+def exit_code_of_a_fork(target, *arguments):
+    child = multiprocessing.get_context("fork").Process(target=target, args=arguments)
+    child.start()
+    child.join()
+    return child.exitcode
+
+
+def test_a_forked_child_inherits_no_fault(device):
+    check([1, 12, 3, 4], device)
+    synchronize(device)
+    assert exit_code_of_a_fork(raise_pending_fault) == 0
+    with pytest.raises(IndexError):
+        raise_pending_fault()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA does not survive a fork")
+def test_a_forked_child_fails_on_a_fault_of_its_own(device):
+    assert exit_code_of_a_fork(check, [1, 2, 3, 4], device) == 0
+    assert exit_code_of_a_fork(check, [1, 12, 3, 4], device) == 1
