@@ -190,14 +190,20 @@ def test_loading_keeps_a_state_dtype_that_is_not_the_parameters(dtype, state_dty
 
 
 @pytest.mark.parametrize("options", [{"state_dtype": torch.int8}, {"ecc": "bf16+8"}])
-def test_compressed_state_reaches_torch_only_once_it_is_converted(options):
+def test_torch_gets_the_moments_of_compressed_state_or_an_error(options):
     params = make_params([(40, 9)], "cpu")
     optimizer, theirs = optim.AdamW(params, **options), torch.optim.AdamW(params)
     train(optimizer, params, 2)
     expected = optimizer._read(params[0], "exp_avg")
-    theirs.load_state_dict(optimizer.state_dict())
-    with pytest.raises(ValueError, match="no format"):
-        optimizer.load_state_dict(theirs.state_dict())
+    if "ecc" in options:  # The first 16 bits are the moments themselves.
+        theirs.load_state_dict(optimizer.state_dict())
+        assert relative_error(theirs.state[params[0]]["exp_avg"], expected) < 2**-8
+        with pytest.raises(ValueError, match="no format"):
+            optimizer.load_state_dict(theirs.state_dict())
+    else:
+        with pytest.raises(ValueError, match="match"):
+            theirs.load_state_dict(optimizer.state_dict())
+        assert not theirs.state
 
     optimizer.param_groups[0].update(state_dtype=None, ecc=None)
     optimizer.load_state_dict(optimizer.state_dict())

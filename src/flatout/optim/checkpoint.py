@@ -20,10 +20,17 @@ from flatout.optim.engine.program import Program
 from flatout.optim.engine.shards import cut_like, is_sharded, local, local_like, whole
 from flatout.optim.engine.state import complete_state, part_shape, spread_state
 from flatout.optim.engine.tracing import STEP
+from flatout.optim.labels import LABEL, unlabelled
 from flatout.optim.saved_scales import CODE_DTYPES, load_scales
 
-VERSION = 1
+VERSION = 2
 VERSION_KEY = "flatout_format"  # It lies in each group, where torch's optimizers pass it by.
+
+# Without a label, as from torch or version 1, a group's kind shows only in which of these it has.
+_TELLING_SETTINGS = (
+    *("betas", "beta", "eps", "momentum", "momentum_decay", "alpha", "lr_decay", "train_mode"),
+    *("sam_step_size", "precond_lr", "shampoo_beta", "init_factor", "ns_steps"),
+)
 
 
 def saved_groups(
@@ -35,16 +42,24 @@ def saved_groups(
         raise ValueError("the checkpoint must have a 'state' dict and a 'param_groups' list")
     if not all(isinstance(x, Mapping) and isinstance(x.get("params"), Sequence) for x in saved):
         raise ValueError("each of the checkpoint's groups must be a dict with a 'params' list")
+    for group in saved:
+        version = group.get(VERSION_KEY, VERSION)
+        if not isinstance(version, int) or version > VERSION:
+            raise ValueError(
+                f"the checkpoint has format {version!r}; "
+                f"this Flatout reads up to {VERSION}: upgrade"
+            )
+    saved = list(map(unlabelled, saved))
     found, expected = ([len(group["params"]) for group in each] for each in (saved, groups))
     if found != expected:
         raise ValueError(
             f"the checkpoint's parameter groups have sizes {found}; they must be {expected}"
         )
-    _check_labels([label for group in saved for label in group["params"]], checkpoint["state"])
+    _check_params([label for group in saved for label in group["params"]], checkpoint["state"])
     return saved
 
 
-def _check_labels(labels: Sequence[object], state: Mapping[Any, Any]) -> None:
+def _check_params(labels: Sequence[object], state: Mapping[Any, Any]) -> None:
     if not all(isinstance(label, int | str) for label in labels) or len(set(labels)) < len(labels):
         raise ValueError("the checkpoint's 'params' must be distinct integers or names")
     if strays := state.keys() - set(labels):
@@ -54,21 +69,12 @@ def _check_labels(labels: Sequence[object], state: Mapping[Any, Any]) -> None:
         )
 
 
-def check_kind(
-    saved: Mapping[str, Any],
-    own: Mapping[str, Any],
-    defaults: Collection[str],
-    identifying: Collection[str],
-) -> None:
-    """Raise if a saved group is from a later release, or from another kind of optimizer."""
-    version = saved.get(VERSION_KEY, VERSION)
-    if not isinstance(version, int) or version > VERSION:
-        raise ValueError(
-            f"the checkpoint has format {version!r}; this Flatout reads up to {VERSION}: upgrade"
-        )
-    for name in identifying:
+def check_kind(saved: Mapping[str, Any], own: Mapping[str, Any], defaults: Collection[str]) -> None:
+    """Raise if a saved group has the settings of another kind of optimizer."""
+    for name in (*_TELLING_SETTINGS, "max_lr"):
         if name in defaults and name not in saved:
             raise ValueError(f"the checkpoint lacks {name!r}; it is from another kind of optimizer")
+    for name in _TELLING_SETTINGS:  # OneCycleLR gives any group a `max_lr`.
         if name in saved and name not in own:
             raise ValueError(f"the checkpoint has {name!r}; it is from another kind of optimizer")
     if bool(saved.get("debiased")) != bool(own.get("debiased")):
@@ -77,7 +83,7 @@ def check_kind(
 
 def merged_group(saved: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
     """The saved settings, with the optimizer's own for those that the checkpoint lacks."""
-    settings = {k: v for k, v in saved.items() if k not in ("params", VERSION_KEY)}
+    settings = {k: v for k, v in saved.items() if k not in ("params", VERSION_KEY, LABEL)}
     if not settings.get("param_ecc"):  # Weights that were narrowed for it must not go without.
         settings["param_ecc"] = own["param_ecc"]
     return {**own, **copy.deepcopy(settings)}

@@ -20,6 +20,8 @@ from flatout.runtime.checks import check_choice, check_number
 
 
 class _Classic(Optimizer):
+    _shares_torch_state = True
+
     def __init__(
         self, params: ParamsT, rule: Rule, options: Mapping[str, Any], **settings: Any
     ) -> None:
@@ -128,6 +130,8 @@ class Adam(_Classic):
 class AdamW(Adam):
     """p ← p(1 − lr·λ) − lr·m̂ / (√v̂ + eps) (Loshchilov and Hutter, arXiv 1711.05101)."""
 
+    _state_kind = "Adam"
+
     def __init__(
         self,
         params: ParamsT,
@@ -201,6 +205,8 @@ class NAdam(_Classic):
 
 class RAdam(_Classic):
     """Adam that trusts v only once its variance is small (arXiv 1908.03265)."""
+
+    _state_kind = "Adam"
 
     def __init__(
         self,

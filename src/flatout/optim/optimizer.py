@@ -6,13 +6,14 @@ import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from inspect import getmodule
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from flatout.optim import checkpoint, options
+from flatout.optim import checkpoint, labels, options
 from flatout.optim.backward import BackwardHooks
 from flatout.optim.compiling import Handle
 from flatout.optim.engine import access
@@ -23,7 +24,8 @@ from flatout.optim.engine.shards import is_fsdp1_piece, is_sharded, local
 from flatout.optim.engine.stepper import Stepper
 from flatout.optim.engine.tracing import Rule, Step
 from flatout.optim.engine.values import Value
-from flatout.optim.rules import CLIPPINGS, chain, descend, identity
+from flatout.optim.rules import CLIPPINGS, chain, descend, identity, moments
+from flatout.optim.rules.compose import parts_of
 from flatout.optim.rules.options import average_weights, caution, prepare_gradient, schedules
 from flatout.optim.saved_scales import with_saved_scales
 from flatout.runtime.checks import FLOATS, check_tensor
@@ -50,8 +52,14 @@ class Optimizer(torch.optim.Optimizer):
     _weights_are_swapped: bool
     _clippings: ClassVar[Mapping[str, Rule]] = CLIPPINGS
     _takes_sparse: ClassVar[bool] = False
-    # A checkpoint that has other ones of these settings is from another kind of optimizer.
-    _identifying: ClassVar[tuple[str, ...]] = ("betas", "eps", "momentum", "alpha", "lr_decay")
+    # Classes exchange checkpoints only if this is equal. Each of Flatout's defaults to its name.
+    _state_kind: ClassVar[str | None] = None
+    _shares_torch_state: ClassVar[bool] = False  # torch has the class, and keeps the same state.
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if cls.__module__.startswith("flatout.") and "_state_kind" not in vars(cls):
+            cls._state_kind = cls.__name__
 
     def __init__(
         self,
@@ -145,6 +153,9 @@ class Optimizer(torch.optim.Optimizer):
             | {checkpoint.VERSION_KEY: checkpoint.VERSION}
             for group in saved["param_groups"]
         ]
+        for group in saved["param_groups"]:
+            entries = [saved["state"].get(key, {}) for key in group["params"]]
+            labels.add_label(group, entries, self._kind(), torch_has_kind=self._shares_torch_state)
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -158,18 +169,19 @@ class Optimizer(torch.optim.Optimizer):
         groups, state, superseded = [], {}, []
         saved_groups = checkpoint.saved_groups(state_dict, self.param_groups)
         for saved, own in zip(saved_groups, self.param_groups, strict=True):
-            checkpoint.check_kind(saved, own, self.defaults, self._identifying)
+            entries = [state_dict["state"].get(key) for key in saved["params"]]
+            labels.check_label(saved[labels.LABEL], self._kind(), entries)
+            checkpoint.check_kind(saved, own, self.defaults)
             group = checkpoint.merged_group(saved, own)
-            entries = [state_dict["state"].get(label) for label in saved["params"]]
-            entries = self._upgrade(group, entries)
+            entries = self._upgrade(group, labels.with_noted_scalars(saved[labels.LABEL], entries))
             self._check_group(group)
             programs = self._stepper.programs.find(self._whole_rule, group, group["params"])
-            for label, entry, param, program in zip(
+            for key, entry, param, program in zip(
                 saved["params"], entries, group["params"], programs, strict=True
             ):
                 tensor = self._stepped_tensor(param)
                 if entry is not None and tensor is not None:
-                    state[param] = checkpoint.restored_state(entry, tensor, program, group, label)
+                    state[param] = checkpoint.restored_state(entry, tensor, program, group, key)
                     # Without its own, the checkpoint leaves what the constructor cut off.
                     if PARAM + CORRECTION in entry:
                         superseded.append(param)
@@ -222,6 +234,13 @@ class Optimizer(torch.optim.Optimizer):
         self._backward_hooks: BackwardHooks | None = None
         self._weights_are_swapped = False
         self._corrections: dict[Tensor, Tensor] = {}
+
+    def _kind(self) -> str:
+        """What the state means. For a rule of the user's, the built-in averages in it tell."""
+        if self._state_kind is not None:
+            return self._state_kind
+        averages = (x for x in parts_of(self._rule) if getmodule(x) is moments)
+        return f"Optimizer({', '.join(rule.__name__ for rule in averages)})"
 
     def _stepped_tensor(self, param: Tensor) -> Tensor | None:
         """What this rank steps for `param`: itself, a whole stand-in, or nothing."""

@@ -19,7 +19,7 @@ CODE_DTYPES = (torch.int8, torch.uint8)
 
 def with_saved_scales(state: StateDict) -> StateDict:
     saved = dict(state)
-    for name in _block_scaled(state):
+    for name in block_scaled(state):
         codes, scales = state[name], state[name + SCALE]
         shard, row_length = local(codes), math.prod(codes.shape[1:])
         if row_length % SCALE_SPAN == 0 and has_whole_rows(codes):
@@ -33,7 +33,7 @@ def with_saved_scales(state: StateDict) -> StateDict:
 
 def load_scales(state: StateDict, shard: Tensor) -> None:
     """Bring the scales of one shard's loaded state back to a flat vector."""
-    for name in _block_scaled(state):
+    for name in block_scaled(state):
         codes, scales = state[name], state[name + SCALE]
         if codes.shape == scales.shape == shard.shape:
             codes, repeated = codes.reshape(-1), scales.reshape(-1)
@@ -46,7 +46,8 @@ def load_scales(state: StateDict, shard: Tensor) -> None:
         state[name + SCALE] = scales.reshape(-1)
 
 
-def _block_scaled(state: StateDict) -> list[str]:
+def block_scaled(state: StateDict) -> list[str]:
+    """The names of the state that is held as 8-bit codes."""
     return [
         name
         for name, value in state.items()

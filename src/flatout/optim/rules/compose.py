@@ -1,6 +1,6 @@
 """Ways to make one rule out of several. The result is still one fused kernel."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -41,6 +41,15 @@ def using(rule: Rule, **hypers: float | tuple[float, ...]) -> Rule:
     if "lr" in hypers:
         raise ValueError("lr belongs to the whole step; to weigh a rule, multiply its result")
     return partial(_with_hypers, rule, hypers)
+
+
+def parts_of(rule: object) -> Iterator[Any]:
+    """The functions of which a rule was composed, in order."""
+    if isinstance(rule, partial | tuple):
+        for part in rule.args if isinstance(rule, partial) else rule:
+            yield from parts_of(part)
+    elif callable(rule):
+        yield rule
 
 
 def _chained(rules: Sequence[Rule], update: Value, step: Step) -> Value:
