@@ -37,6 +37,12 @@ def uncompiled(monkeypatch):
     monkeypatch.setattr(heavyball.utils, "compile_mode", None)
 
 
+@pytest.fixture
+def unclipped_adopt(monkeypatch):
+    """HeavyBall's lacks the paper's clip, and is compared in all else."""
+    monkeypatch.setattr(optim.rules.moments, "clamp", lambda x, low, high: x)
+
+
 def trajectory(cls, settings, absent=()):
     params = make_params(SHAPES, "cpu", torch.float64)
     start = joined(params)
@@ -74,7 +80,7 @@ CASES = [
 
 @pytest.mark.filterwarnings("ignore:.*max_lr")
 @pytest.mark.parametrize(("name", "options"), CASES)
-def test_follows_heavyballs_trajectory(name, options):
+def test_follows_heavyballs_trajectory(name, options, unclipped_adopt):
     assert_follows(name, applicable(name, options))
 
 
@@ -109,7 +115,7 @@ def test_own_hyperparameters(name, settings):
 
 
 @pytest.mark.parametrize("name", ["AdamW", "LaProp", "ADOPT"])
-def test_a_group_shares_one_step_count(name):
+def test_a_group_shares_one_step_count(name, unclipped_adopt):
     assert_follows(name, {"warmup_steps": 5, "multi_tensor": False}, absent=(0, 1, 4))
 
 
@@ -147,7 +153,7 @@ def test_coupled_nadam_decay_shrinks_the_weights_as_torchs_does():
 
 @pytest.mark.filterwarnings("ignore:.*max_lr")
 @pytest.mark.parametrize("name", [x for x in NAMES if not hasattr(torch.optim, x)])
-def test_native_classes_agree_with_heavyball_where_it_has_no_quirk(name):
+def test_native_classes_agree_with_heavyball_where_it_has_no_quirk(name, unclipped_adopt):
     settings = {"weight_decay": 0.3, "caution": True, "warmup_steps": 2}
     expected = trajectory(getattr(heavyball, name), {**settings, "storage_dtype": "float64"})
     assert relative_error(trajectory(getattr(optim, name), settings), expected) < 2e-6

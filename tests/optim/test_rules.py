@@ -153,6 +153,40 @@ def test_lion_follows_its_paper(device, backend):
     torch.testing.assert_close(params[0].data, expected)
 
 
+def test_adopt_clips_as_its_paper_does(device, backend):
+    param = torch.zeros(2, device=device)
+    optimizer, moves = optim.ADOPT([param], lr=1.0, betas=(0.0, 0.99)), []
+    for grad in ([0.0, 4.0], [1.0, 2.0], [-100.0, 0.0]):
+        param.zero_().grad = torch.tensor(grad, device=device)
+        optimizer.step()
+        moves += param.tolist()
+    assert moves == pytest.approx([0, 0, -1, -0.5, 2**0.25, 0])
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "bad"),
+    [
+        ("Lion", {}, torch.inf),
+        ("ADOPT", {"state_dtype": torch.int8}, -torch.inf),
+        ("SUDSAdamW", {"state_dtype": torch.int8}, torch.nan),
+        ("Lion", {"caution": True}, torch.nan),
+        ("Lion", {"caution": True}, -torch.nan),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter.
+def test_a_bounded_or_dropped_update_hides_no_bad_gradient(name, options, bad, device, backend):
+    param = torch.ones(2, device=device)
+    param.grad = torch.tensor([bad, 1.0], device=device)
+    getattr(optim, name)([param], **options).step()
+    assert param[0].isnan()
+
+
+def test_sign_passes_a_nan_on(device, backend):
+    grad = torch.tensor([torch.nan, -torch.inf, 0.0, 3.0], device=device)
+    actual = update_of(lambda update, step: rules.sign(update), grad)
+    torch.testing.assert_close(actual.tolist(), [torch.nan, -1.0, 0.0, 1.0], equal_nan=True)
+
+
 @pytest.mark.parametrize(
     ("rule", "error", "message"),
     [

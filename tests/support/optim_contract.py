@@ -58,11 +58,23 @@ def assert_identical(first, second):
     torch.testing.assert_close(first, second, rtol=0, atol=0, check_device=False)
 
 
+def moves(optimizer, params, steps, scale=1.0):
+    """The furthest that any weight goes in each of the numbered steps."""
+    lengths = []
+    for step in steps:
+        before = joined(params)
+        give_grads(params, step, scale)
+        optimizer.step()
+        lengths.append((joined(params) - before).abs().max())
+    return torch.stack(lengths)
+
+
 class OptimizerContract:
     shapes = SHAPES
     # How far two computations of one trajectory may differ, relative to the distance moved.
     tolerance = 1e-4
     convergence_steps = 120
+    idle_steps = 200  # Enough without a gradient for averages and preconditioners to run away.
     storages = (
         (torch.float32, {}),
         (torch.bfloat16, {}),
@@ -190,6 +202,70 @@ class OptimizerContract:
             give_grads(params, step, scale)
             optimizer.step()
         assert train(optimizer, params, [2, 3, 4]).isfinite().all()
+
+    @pytest.mark.parametrize("zeros", ["first", "first in most rows", "in mid-run"])
+    def test_steps_keep_their_size_after_zero_gradients(self, make, device, zeros):
+        params = make_params(self.shapes[:1], device)
+        optimizer = make(params)
+        usual = moves(optimizer, params, range(6)).max()
+        if zeros != "in mid-run":
+            params = make_params(self.shapes[:1], device)
+            optimizer = make(params)
+        for step in range(self.idle_steps if zeros == "in mid-run" else 2):
+            give_grads(params, step)
+            params[0].grad[1 if zeros == "first in most rows" else 0 :] = 0
+            optimizer.step()
+        assert usual / 30 < moves(optimizer, params, range(6, 10)).max() < usual * 30
+
+    def test_weights_that_start_at_zero_train(self, make, device):
+        params = [torch.nn.Parameter(x.data * 0) for x in make_params(self.shapes[:2], device)]
+        optimizer = make(params)
+        for _ in range(6):
+            give_grads(params, 0)
+            slopes = [param.grad.clone() for param in params]
+            optimizer.step()
+        for param, slope in zip(params, slopes, strict=True):
+            assert (param * slope).sum() < -1e-3
+
+    @pytest.mark.parametrize("step", [0, 2])
+    def test_a_nan_gradient_shows_in_the_weights(self, make, device, step):
+        params = make_params(self.shapes[:1], device)
+        optimizer = make(params)
+        train(optimizer, params, step)
+        give_grads(params, step)
+        params[0].grad[1, 1] = torch.nan
+        optimizer.step()
+        assert train(optimizer, params, [3]).isnan().any()
+
+    def test_a_parameter_that_is_unfrozen_late_trains(self, make, device):
+        params = make_params(self.shapes[:1] * 2, device)
+        params[1].requires_grad_(False)
+        optimizer, start = make(params), copy.deepcopy(params)
+        for step in range(5):
+            params[1].requires_grad_(step >= 2)
+            optimizer.zero_grad()
+            sum((param - 1).pow(4).mean() for param in params).backward()
+            optimizer.step()
+        early, late = ((now - then).norm() for now, then in zip(params, start, strict=True))
+        assert early / 30 < late < early * 30
+
+    def test_follows_a_scheduler_that_moves_the_betas(self, make, device):
+        """A load drops all that a step has cached, so the reloaded run has no stale betas."""
+        results = []
+        for resumes in (False, True):
+            params = make_params(self.shapes[:1] * 2, device)
+            start, optimizer = joined(params), make(params)
+            if not {"betas", "momentum"} & optimizer.defaults.keys():
+                pytest.skip("it has no momentum to schedule")
+            peak = optimizer.param_groups[0]["lr"]
+            scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, peak, total_steps=7)
+            for step in range(5):
+                train(optimizer, params, [step])
+                scheduler.step()
+                if resumes:
+                    optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+            results.append(joined(params) - start)
+        assert relative_error(*results) < self.tolerance
 
     def test_follows_a_scheduler_with_a_float_or_a_tensor_lr(self, make, device):
         results = []

@@ -88,7 +88,7 @@ class UnscaledAdamW(_Modern):
 
 
 class ADOPT(_Modern):
-    """LaProp with the v of the step before (arXiv 2411.02853). The first step only sets v."""
+    """LaProp with the v of the step before, clipped (arXiv 2411.02853). Step 1 only sets v."""
 
     _direction = rules.adopt
 
@@ -100,8 +100,8 @@ def _has_rows_and_columns(param: Tensor) -> bool:
 class HyperBallAdamW(_Modern):
     """Steps by g / √v̂, and keeps each matrix at the norm it had at first.
 
-    For matrices `lr` is the step's length relative to that norm, so one that starts at zero stays
-    there. Vectors take the plain step. There is no momentum.
+    For matrices `lr` is the step's length relative to that norm. Vectors, and matrices that start
+    at zero, take the plain step. There is no momentum.
     """
 
     _direction = rules.chain(

@@ -85,7 +85,7 @@ class UnscaledAdamW(_AdamLike):
 
 
 class ADOPT(_AdamLike):
-    """LaProp with the v of the step before. The first step only sets v."""
+    """LaProp with the v of the step before, clipped as in the paper. The first step only sets v."""
 
     _direction = rules.adopt
 

@@ -14,7 +14,14 @@ from flatout.optim.engine.program import Round
 # The key under which a pass's values hold how many elements it is working on.
 LENGTH = graph.node("length")
 
+
+def sign(x: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """`torch.sign` alone would turn a NaN into 0."""
+    return torch.add(x.sign(), x.clamp(0, 0), out=out)
+
+
 _RENAMED: dict[str, Callable[..., Tensor]] = {
+    "sign": sign,
     "equal": torch.eq,
     "and": torch.logical_and,
     "or": torch.logical_or,

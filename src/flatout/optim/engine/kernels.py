@@ -254,7 +254,7 @@ def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def sign(x: tl.tensor) -> tl.tensor:
-    return tl.where(x > 0, 1.0, tl.where(x < 0, -1.0, 0.0)).to(x.dtype)
+    return tl.where(x > 0, 1.0, tl.where(x < 0, -1.0, tl.abs(x))).to(x.dtype)
 
 
 @triton.jit

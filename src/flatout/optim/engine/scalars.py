@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from flatout.optim.engine import graph
 from flatout.optim.engine.graph import Node
+from flatout.optim.engine.instructions import sign
 from flatout.optim.engine.program import Program
 from flatout.optim.engine.runner import Operands, Scalar
 from flatout.optim.engine.state import scalar_dtype
@@ -36,6 +37,7 @@ class DeviceScalars:
     """Each is a tensor: one number if all parameters share it, or else one for each in `rows`."""
 
     _library: Any = torch
+    _operators: ClassVar = _OPERATORS | {"sign": sign}
 
     def __init__(self, program: Program, operands: Operands) -> None:
         self._program = program
@@ -66,7 +68,7 @@ class DeviceScalars:
             elif node.op == "scalar_state":
                 values[node] = self._load(node.payload)
             else:
-                function = _OPERATORS.get(node.op) or getattr(self._library, node.op)
+                function = self._operators.get(node.op) or getattr(self._library, node.op)
                 values[node] = function(*[values[arg] for arg in node.args])
         for slot in current.scalar_stores:
             self._store(slot.name, slot.new)
@@ -109,6 +111,7 @@ class HostScalars(DeviceScalars):
     """On the CPU they are NumPy's, whose arithmetic on one number costs a fiftieth of torch's."""
 
     _library = numpy
+    _operators: ClassVar = _OPERATORS
 
     def __init__(self, program: Program, operands: Operands) -> None:
         super().__init__(program, operands)

@@ -126,7 +126,7 @@ def tanh(x: Operand) -> Value:
 
 
 def sign(x: Operand) -> Value:
-    """−1, 0 or 1."""
+    """−1, 0 or 1. A NaN passes through."""
     return _apply("sign", x)
 
 

@@ -1,6 +1,7 @@
 """Weight decay, and the rules that end a chain by moving the parameter."""
 
 import torch
+from torch import Tensor
 
 from flatout.optim.engine.tracing import Step
 from flatout.optim.engine.values import Value, maximum, norm, signbit, where
@@ -56,11 +57,24 @@ def momentum_sam(update: Value, step: Step) -> Value:
 
 
 def hyperball(update: Value, step: Step) -> Value:
-    """Move by η times the parameter's first norm, and scale back to that norm."""
-    radius = step.state("radius", kind="scalar", init=torch.linalg.vector_norm).value
-    moved = step.param - update * (step.lr * radius / maximum(norm(update), 1e-12))
-    step.param = moved * (radius / maximum(norm(moved), 1e-12))
+    """Move by η times the parameter's first norm, and scale back to that norm.
+
+    Weights that were given another norm since the last step keep the new one. Those that start at
+    zero have no sphere to stay on, and take the plain step.
+    """
+    first = step.state("radius", kind="scalar", init=torch.linalg.vector_norm)
+    present = norm(step.param)
+    was_edited = abs(present - first.value) > first.value * step.measure(_norm_rounding)
+    first.value = radius = where(was_edited & (first.value > 0), present, first.value)
+    length = where(radius > 0, radius / maximum(norm(update), 1e-12), 1)
+    moved = step.param - update * (step.lr * length)
+    step.param = moved * where(radius > 0, radius / maximum(norm(moved), 1e-12), 1)
     return update
+
+
+def _norm_rounding(param: Tensor) -> float:
+    """A bound on the relative error of a stored tensor's norm."""
+    return max(2 * torch.finfo(param.dtype).eps, 1e-5)
 
 
 def _descended(weights: Value, update: Value, step: Step) -> Value:

@@ -2,7 +2,7 @@
 
 from flatout.optim.engine.tracing import Step
 from flatout.optim.engine.values import Value, maximum, norm, sign, sqrt, sum_of, where
-from flatout.optim.rules.moments import adam, is_first_step
+from flatout.optim.rules.moments import adam, is_first_step, sit_out
 
 _LEAST_GRAFTED_NORM = 1e-6
 
@@ -43,7 +43,7 @@ def suds(update: Value, step: Step) -> Value:
     with step.frozen(first):
         direction = reflect(adam(reflect(update), step))
     step.count = count
-    step.skip(first)
+    sit_out(first, update, step)
 
     overlap, rate = sum_of(update * top.value), step.hyper("precond_lr")
     kept, gained = where(first, 0, 1 - rate * overlap**2), where(first, 1, rate * overlap)

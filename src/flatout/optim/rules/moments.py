@@ -7,7 +7,7 @@ By default they store raw averages and add eps to the root, as `torch.optim` doe
 import math
 
 from flatout.optim.engine.tracing import Step
-from flatout.optim.engine.values import Value, exp, log, maximum, minimum, sign, sqrt, where
+from flatout.optim.engine.values import Value, clamp, exp, log, maximum, minimum, sign, sqrt, where
 
 
 def first_moment(x: Value, step: Step, name: str = "exp_avg") -> Value:
@@ -40,6 +40,16 @@ def is_first_step(step: Step) -> Value:
     first = started.value == 0
     started.value = 1
     return first
+
+
+def nan_unless_finite(x: Value) -> Value:
+    """Zero otherwise. Added to a bounded update, it shows what would stay hidden in the state."""
+    return x * 0
+
+
+def sit_out(first: Value, update: Value, step: Step) -> None:
+    """Leave the parameter alone on a step that only prepares, unless the gradient is not finite."""
+    step.skip(where(first, nan_unless_finite(update), 1) == 0)
 
 
 def normalize_by_rms(update: Value, step: Step) -> Value:
@@ -92,7 +102,8 @@ def radam(update: Value, step: Step) -> Value:
 def adopt(update: Value, step: Step) -> Value:
     """LaProp that divides by the v of the step before (Taniguchi et al., arXiv 2411.02853).
 
-    The first step only sets v.
+    The first step only sets v. The t-th after it clips the quotient to ±t^¼, as the paper does,
+    since v may still be zero.
     """
     first, count = is_first_step(step), step.count
     square = step.state("exp_avg_sq", kind="square")
@@ -100,10 +111,11 @@ def adopt(update: Value, step: Step) -> Value:
     beta = where(first, 0, _debiased(step.hyper("betas")[1], count))
     square.value = square.value * beta + update * update * (1 - beta)
     step.count = maximum(count - 1, 1)
+    clipped = clamp(normalized, -(step.count**0.25), step.count**0.25)
     with step.frozen(first):
-        direction = first_moment(normalized, step)
+        direction = first_moment(clipped + nan_unless_finite(update), step)
     step.count = count
-    step.skip(first)
+    sit_out(first, update, step)
     return direction
 
 
@@ -128,7 +140,7 @@ def lion(update: Value, step: Step) -> Value:
     """The sign of a blend of momentum and gradient (Chen et al., arXiv 2302.06675)."""
     beta1, beta2 = step.hyper("betas")
     mean = step.state("exp_avg")
-    direction = sign(mean.value * beta1 + update * (1 - beta1))
+    direction = sign(mean.value * beta1 + update * (1 - beta1)) + nan_unless_finite(update)
     mean.value = mean.value * beta2 + update * (1 - beta2)
     return direction
 

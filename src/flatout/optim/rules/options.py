@@ -4,6 +4,7 @@ import torch
 
 from flatout.optim.engine.tracing import Step, final_param
 from flatout.optim.engine.values import Value, maximum, minimum, signbit, sqrt, sum_of, where
+from flatout.optim.rules.moments import nan_unless_finite
 
 
 def schedules(update: Value, step: Step) -> Value:
@@ -39,7 +40,8 @@ def caution(update: Value, step: Step) -> Value:
     if not step.enabled("caution"):
         return update
     agrees = signbit(update) == signbit(step.grad)
-    return where(agrees, update, 0) * (step.numel / maximum(sum_of(agrees), 1))
+    kept = where(agrees, update, abs(nan_unless_finite(update)))  # Decay reads the sign of zero.
+    return kept * (step.numel / maximum(sum_of(agrees), 1))
 
 
 def average_weights(update: Value, step: Step) -> Value:
