@@ -2,7 +2,7 @@
 
 Compiling takes longer than timing, so several workers first run the suites' cases once, side by
 side, to fill the compilers' caches. One worker then times them alone. The same command resumes a
-stopped run.
+stopped run, and measures again whatever was measured before Flatout's code changed.
 """
 
 import argparse
@@ -14,6 +14,7 @@ from pathlib import Path
 
 from torch._inductor import config as inductor_config
 
+from flatout.bench.digests import changed_files
 from flatout.bench.machine import resolve_device
 from flatout.bench.measuring import Bench
 from flatout.bench.monitor import Monitor
@@ -74,9 +75,11 @@ def run_unclaimed(suite, quick, claims):
 
 def measure(name, options):
     path = options.folder / f"{name}.json"
-    if path.exists() and (earlier := Results.load(path)).complete:
-        return earlier
     source = Source(None if name == "headline" else name, quick=options.quick)
+    if path.exists() and (earlier := Results.load(path)).complete:
+        changed = changed_files(earlier.digests, source.inputs)
+        if earlier.source == str(source) and not changed:
+            return earlier
     return supervise(Job(source, sampling={"seconds": options.seconds}), path, resume=True)
 
 
@@ -102,7 +105,7 @@ def main():
         precompile(suites, options)
     results |= {name: measure(name, options) for name in suites}
     if failed := [name for name, each in results.items() if not each.ok]:
-        sys.exit(f"a candidate was wrong or failed in: {', '.join(failed)}")
+        sys.exit(f"a candidate was wrong or failed, or none was checked, in: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ def test_version_1_has_its_values():
     assert (results.environment.card, results.environment.path) == ("AMD EPYC", "reference")
     assert results.ceilings.bytes_per_second == pytest.approx(35.4817e9, rel=1e-5)
     assert not results.ok
+    assert (results.pending, results.digests) == ([], {})
 
     small, large = results.cases
     assert (small.name, small.fingerprint) == ("silu/4096", "f8ef02e8159a9c70")

@@ -11,7 +11,6 @@ import torch
 from flatout.bench import Results
 from flatout.bench.sources import SUITES
 from support.command import run_flatout
-from support.sample_results import results
 
 PRELUDE = """
 import os, pathlib, signal, time, torch
@@ -97,9 +96,10 @@ def blocks_once(x):
     if not marker.exists():
         marker.touch()
         time.sleep(600)
-    return abs(x)
+    return __import__("kernel").run(x)
 
 cases = [case("first", mine=abs), case("second", mine=blocks_once)]""")
+    (tmp_path / "kernel.py").write_text("run = abs")
     arguments = ["bench", path, "--device", "cpu", "--quick", "--json", output]
     command = [sys.executable, "-m", "flatout", *arguments]
     with subprocess.Popen(
@@ -123,20 +123,10 @@ cases = [case("first", mine=abs), case("second", mine=blocks_once)]""")
     assert ([case.name for case in whole.cases], whole.complete) == (["first", "second"], True)
     assert whole.cases[0] == partial.cases[0]
 
-
-def test_another_runs_file_is_not_resumed(cases_file, tmp_path, capsys):
-    results().save(tmp_path / "out.json")
-    path = cases_file("cases = [case('a', mine=abs)]")
-    done = run_flatout(capsys, "bench", path, "--json", tmp_path / "out.json", "--resume")
-    assert done.status == 2
-    assert "cannot be resumed" in done.err
-    assert Results.load(tmp_path / "out.json") == results()
-
-
-def test_only_a_results_file_is_overwritten(cases_file, capsys):
-    path = cases_file("cases = []")
-    assert run_flatout(capsys, "bench", "--json", path).status == 2
-    assert path.read_text().endswith("cases = []")
+    assert {Path(name).name for name in whole.digests} == {"<flatout>", "cases.py", "kernel.py"}
+    (tmp_path / "kernel.py").write_text("run = lambda x: -x")
+    assert run_flatout(capsys, *arguments, "--resume").status == 1
+    assert statuses(output)["second"]["mine"][0] == "wrong"
 
 
 def test_listing_runs_nothing(cases_file, capsys):

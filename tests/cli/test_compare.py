@@ -29,7 +29,7 @@ def line_of(output, name):
         (case("kernel", 1.005e-4), "same", 0),
         (case("kernel", 1.05e-4, jitter=0.1), "inconclusive", 0),
         (case("kernel", 1e-4, peer=1.0), "same", 0),
-        (case("kernel", 9e-4, fingerprint="other shapes"), "inconclusive", 0),
+        (case("kernel", 9e-4, fingerprint="other shapes"), "inconclusive", 2),
         (
             case("kernel", 1, outcomes=[Outcome(name="mine", ours=True, status="wrong")]),
             "slower",
@@ -55,6 +55,45 @@ def test_missing_cases_are_listed_on_both_sides(compare):
     done = compare(results(case("dropped", 1)), results(case("added", 1)))
     assert line_of(done.out, "dropped")[2].endswith("new.json:")
     assert line_of(done.out, "added")[2].endswith("old.json:")
+    assert done.status == 2
+    assert "no case in common" in done.err
+
+
+def only(name, candidate, status):
+    return case(name, 1, outcomes=[Outcome(name=candidate, ours=True, status=status)])
+
+
+@pytest.mark.parametrize(
+    ("was", "now"),
+    [
+        (case("kernel", 1), only("kernel", "renamed", "wrong")),
+        (case("kernel", 1), only("added", "mine", "failed")),
+        (only("kernel", "mine", "wrong"), only("kernel", "mine", "wrong")),
+        (only("kernel", "mine", "skipped"), only("kernel", "mine", "failed")),
+    ],
+)
+def test_no_wrong_candidate_of_ours_passes(compare, was, now):
+    done = compare(results(was, case("fine", 1)), results(now, case("fine", 1)))
+    assert (line_of(done.out, now.name)[1], done.status) == (now.outcomes[0].status, 1)
+
+
+def test_a_comparison_of_nothing_does_not_pass(compare):
+    old, brief = results(case("kernel", 1)), case("kernel", 9)
+    brief.outcomes[0].samples = {"call": [9.0]}
+    for new in (only("kernel", "mine", "skipped"), brief):
+        done = compare(old, results(new))
+        assert done.status == 2
+        assert "nothing was compared" in done.err
+    assert compare(old, results(case("kernel", 9)), "--margin", "nan").status == 2
+
+
+def test_an_unfinished_new_run_does_not_pass(compare):
+    whole, cut = results(case("kernel", 1)), results(case("kernel", 1))
+    cut.complete = False
+    assert compare(cut, whole).status == 0
+    done = compare(whole, cut)
+    assert done.status == 2
+    assert "new.json: is an unfinished run" in done.err
 
 
 def test_different_cards_are_refused_unless_allowed(compare):

@@ -1,7 +1,11 @@
+from dataclasses import replace
+
 import pytest
 
 from flatout.cli import main
+from flatout.padding.card import Card
 from flatout.padding.dataset import is_held_out, read_log
+from flatout.padding.decide import SHIPPED_MODEL
 from flatout.padding.model import Model
 from flatout.padding.problem import Problem
 from support.padding_fixtures import made_up_samples, write_log
@@ -56,16 +60,45 @@ def test_a_cut_log_gets_a_one_line_warning(pad, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("command", "output"),
+    [("train log -o", "model.json"), ("evaluate shipped log --mix-cards --plot", "regret.png")],
+)
+def test_only_a_commands_own_output_is_replaced(pad, tmp_path, command, output):
+    write_log(tmp_path / "log", made_up_samples(30))
+    other = write_log(tmp_path / output, made_up_samples(20))
+    before = other.read_text()
+    other.chmod(0o640)
+    assert pad(f"{command} {output}", status=2).endswith("--force\n")
+    assert other.read_text() == before
+    pad(f"{command} {output} --force")
+    pad(f"{command} {output}")
+    assert other.stat().st_mode & 0o777 == 0o640
+
+
+def test_another_cards_model_is_kept(pad, tmp_path):
+    write_log(tmp_path / "log", made_up_samples(30))
+    replace(Model.load(SHIPPED_MODEL), cards=(Card("Other", "sm_80"),)).save("model.json")
+    assert "is a model for Other" in pad("train log -o model.json", status=2)
+
+
+def test_evaluating_nothing_does_not_pass(pad, tmp_path):
+    write_log(tmp_path / "log", [s for s in made_up_samples(30) if not is_held_out(s.problem)])
+    assert "no samples" in pad("evaluate shipped log --mix-cards --held-out", status=2)
+
+
+@pytest.mark.parametrize(
     ("command", "message"),
     [
         ("collect", "needs -o"),
         ("collect -o new --device tpu", "device is 'tpu'"),
         ("collect -o new --max-flops nan", "FLOP cap"),
         ("collect -o new --shapes log --model-like", "cannot be combined"),
+        ("collect -o log --device cpu --format autoheuristic", "of another kind"),
         ("collect -o . --device cpu", "not a regular file"),
         ("collect --device cpu --autoheuristic-mode USE_HEURISTIC", "--mix-cards"),
         ("train missing -o new", "missing: cannot be read"),
-        ("train log -o log", "one of the logs"),
+        ("train log -o log", "one of the inputs"),
+        ("train log -o log/model.json", "cannot be written"),
         ("evaluate log log", "log: is damaged"),
         ("evaluate shipped log --plot new.txt", ".png"),
     ],

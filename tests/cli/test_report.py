@@ -1,14 +1,18 @@
 import csv
+import functools
 import html
 import json
 import os
 import re
 import shutil
 import subprocess
+from unittest import mock
 
 import pytest
 from markdown_it import MarkdownIt
 
+from flatout.bench.report import plots
+from flatout.bench.report.tables import to_csv
 from flatout.bench.results import Outcome
 from flatout.cli import main
 from support.command import run_flatout
@@ -98,3 +102,31 @@ def test_a_run_with_nothing_measured_still_has_a_report(tmp_path, capsys):
     empty.save(tmp_path / "results.json")
     assert run_flatout(capsys, "report", tmp_path / "results.json", "-o", tmp_path).status == 0
     assert "cut short" in (tmp_path / "index.html").read_text()
+
+
+@pytest.fixture
+def rewrite(report, tmp_path, capsys):
+    """Reports another run into a copy of the report."""
+    shutil.copytree(report, tmp_path, dirs_exist_ok=True)
+    results(case("another", 1e-3)).save(tmp_path / "run.json")
+    with mock.patch.object(plots, "render", return_value=b"drawn"):
+        yield functools.partial(
+            run_flatout, capsys, "report", tmp_path / "run.json", "-o", tmp_path
+        )
+
+
+def test_a_report_replaces_an_earlier_one(rewrite, tmp_path):
+    assert rewrite().status == 0
+    assert "another" in (tmp_path / "index.html").read_text()
+
+
+@pytest.mark.parametrize("name", ["index.html", "report.md", "results.csv", "speedups.png"])
+def test_a_report_replaces_nothing_else_unless_forced(rewrite, tmp_path, name):
+    mine = to_csv(results(case("unreported", 1))) if name == "results.csv" else "# Mine"
+    (tmp_path / name).write_text(mine)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    done = rewrite()
+    assert done.status == 2
+    assert f"{name}: is not part of an earlier report" in done.err
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+    assert rewrite("--force").status == 0

@@ -3,7 +3,13 @@ import pickle
 
 import pytest
 
-from flatout.runtime.files import BadFileError, JsonFormat, spreadsheet_text, write_atomically
+from flatout.runtime.files import (
+    BadFileError,
+    JsonFormat,
+    check_outputs,
+    spreadsheet_text,
+    write_atomically,
+)
 
 FORMAT = JsonFormat("sample", version=2, size_limit=200_000)
 
@@ -54,6 +60,35 @@ def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
         write_atomically(path, "new")
     assert path.read_text() == "old"
     assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o775])
+def test_a_replaced_file_keeps_its_mode_and_its_links(tmp_path, mode):
+    path, link = tmp_path / "file", tmp_path / "link"
+    path.touch()
+    path.chmod(mode)
+    link.symlink_to(path)
+    write_atomically(link, "new")
+    assert (path.read_text(), path.stat().st_mode & 0o777) == ("new", mode)
+
+
+@pytest.mark.parametrize("make_link", [os.symlink, os.link])
+def test_an_input_is_known_by_any_name(tmp_path, make_link):
+    path, link = tmp_path / "file.json", tmp_path / "link"
+    FORMAT.write(path, {})
+    make_link(path, link)
+    with pytest.raises(BadFileError, match="link: is one of the inputs"):
+        check_outputs([(link, FORMAT.read)], inputs=[path], force=False)
+
+
+def test_an_empty_file_may_be_replaced_but_not_a_read_only_one(tmp_path):
+    path = tmp_path / "file.json"
+    path.touch()
+    check_outputs([(path, FORMAT.read)], inputs=[], force=False)
+    FORMAT.write(path, {})
+    path.chmod(0o444)
+    with pytest.raises(BadFileError, match="is read-only"):
+        check_outputs([(path, FORMAT.read)], inputs=[], force=False)
 
 
 def test_formulas_become_text():

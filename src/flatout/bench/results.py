@@ -12,8 +12,9 @@ from flatout.runtime.files import BadFileError, JsonFormat, StrPath
 # Wall time of back-to-back calls; device time with a warm L2 cache; the same with a cold one.
 Clock = Literal["call", "device", "cold"]
 Status = Literal["ok", "wrong", "failed", "skipped"]
+FAULTS = ("wrong", "failed")
 
-_FORMAT = JsonFormat("flatout-results", version=1, size_limit=256 << 20)
+_FORMAT = JsonFormat("flatout-results", version=2, size_limit=256 << 20)
 
 
 @dataclass(kw_only=True)
@@ -77,15 +78,21 @@ class Results:
     ceilings: Ceilings
     complete: bool = False
     cases: list[CaseResult] = field(default_factory=list)
+    pending: list[str] = field(default_factory=list)  # The cases that a cut run still lacks.
+    digests: dict[str, str] = field(default_factory=dict)  # Of the files that it was made from.
 
     def __repr__(self) -> str:
         return f"<Results of {len(self.cases)} cases on {self.environment.card}>"
 
     @property
     def ok(self) -> bool:
-        """Whether no candidate was wrong or failed."""
-        statuses = {outcome.status for case in self.cases for outcome in case.outcomes}
-        return statuses <= {"ok", "skipped"}
+        """Whether a candidate of ours was checked, and no candidate was wrong or failed."""
+        checked = any(
+            outcome.ours and outcome.status == "ok"
+            for case in self.cases
+            for outcome in case.outcomes
+        )
+        return checked and not has_faults(self)
 
     def save(self, path: StrPath) -> None:
         """Write a file for `flatout compare` and `flatout report`, atomically."""
@@ -95,12 +102,18 @@ class Results:
     def load(path: StrPath) -> "Results":
         """Read a file of up to 256 MiB. A bad one raises a `ValueError` that names the cause."""
         document = _FORMAT.read(path)
+        if document["version"] == 1:
+            document |= {"pending": [], "digests": {}}
         try:
             results: Results = _parse(Results, document, "results")
             _check_meaning(results)
         except ValueError as error:
             raise BadFileError(path, f"is damaged: {error}") from error
         return results
+
+
+def has_faults(results: Results) -> bool:
+    return any(outcome.status in FAULTS for case in results.cases for outcome in case.outcomes)
 
 
 def _check_meaning(results: Results) -> None:

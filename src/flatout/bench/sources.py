@@ -22,6 +22,7 @@ if TYPE_CHECKING:  # The process that supervises a run never loads torch.
     from flatout.bench.case import Case
 
 SUITES = ("optimizer", "fista", "embedding", "ops", "padding")
+_FILE_FLAGS = ("shapes", "model")
 
 
 @dataclass(frozen=True)
@@ -38,14 +39,20 @@ class Source:
         flags = [json.dumps(self.flags, sort_keys=True)] if self.flags else []
         return " ".join([self.target or "headline", *flags, *["--quick"] * self.quick])
 
+    @property
+    def inputs(self) -> list[str]:
+        """The files that the cases are made from."""
+        file = None if self.target in SUITES else self.target
+        return [path for path in (file, *map(self.flags.get, _FILE_FLAGS)) if path]
+
     def cases(self, device: torch.device) -> list[Case]:
         cases = checked_cases(self._unfiltered(device))
-        chosen = [case for case in cases if self._matches(case.name)]
+        chosen = [case for case in cases if self.matches(case.name)]
         if not chosen:
             raise ValueError(f"no case matches {' or '.join(self.filters)}; --list shows the names")
         return chosen
 
-    def _matches(self, name: str) -> bool:
+    def matches(self, name: str) -> bool:
         return not self.filters or any(
             pattern in name or fnmatch.fnmatchcase(name, pattern) for pattern in self.filters
         )

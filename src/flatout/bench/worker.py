@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any
 
+from flatout.bench.digests import Digests
 from flatout.bench.results import CaseResult, Results
 from flatout.bench.sources import Source
 
@@ -37,6 +38,7 @@ class Worker:
     def __init__(self, job: Job) -> None:
         context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork.
         self._job = job
+        self.digests: dict[str, str] = {}
         self._pipe, child_end = context.Pipe()
         self._process = context.Process(target=_serve, args=(job, child_end))
         self._process.start()
@@ -74,6 +76,8 @@ class Worker:
                 raise WorkerLostError(candidate, f"crashed: {self._cause_of_death()}") from None
             if kind == "running":
                 candidate = content
+            elif kind == "digests":
+                self.digests = content
             elif kind == "refused":
                 raise ValueError(content)
             elif kind == "dying":
@@ -99,6 +103,7 @@ def _serve(job: Job, pipe: Connection) -> None:
     from flatout.bench.sampling import Sampling
     from flatout.runtime.backend import use_kernel
 
+    digests = Digests(job.source.inputs)
     try:
         device = resolve_device(job.device)
         if device.type == "cuda":
@@ -125,6 +130,7 @@ def _serve(job: Job, pipe: Connection) -> None:
         except Exception as error:  # Only a dead CUDA context, or the like, gets this far.
             pipe.send(("dying", one_line(error)))
             return
+        pipe.send(("digests", digests.so_far()))
         pipe.send(("answer", answer))
 
 

@@ -9,8 +9,9 @@ from typing import Annotated, Any
 
 import typer
 
+from flatout.bench.results import has_faults
 from flatout.bench.sources import SUITES, Source
-from flatout.runtime.files import write_atomically
+from flatout.cli.options import Force
 
 
 def add_commands(app: typer.Typer) -> None:
@@ -85,9 +86,10 @@ def _run(
         float, typer.Option(min=0.1, max=1e6, help="Seconds until a candidate counts as hung.")
     ] = 600.0,
     seed: Annotated[int, typer.Option(min=0, max=2**62, help="Seeds the inputs.")] = 0,
+    force: Force = False,
 ) -> None:
     from flatout.bench import supervisor, terminal
-    from flatout.bench.report import plots, tables
+    from flatout.bench.report import plots
     from flatout.bench.worker import Job, WorkerLostError
 
     if resume and json is None:
@@ -104,7 +106,7 @@ def _run(
             for name in supervisor.list_cases(job):
                 terminal.print_line(name)
             return
-        results = supervisor.supervise(job, json, resume=resume)
+        results = supervisor.supervise(job, json, resume=resume, csv=csv, plot=plot, force=force)
     except WorkerLostError as error:
         print(f"flatout: the benchmark could not run: {error}", file=sys.stderr)
         raise typer.Exit(1) from None
@@ -113,9 +115,7 @@ def _run(
         print(f"\nflatout: interrupted.{advice}", file=sys.stderr)
         raise typer.Exit(130) from None
 
-    if csv is not None:
-        write_atomically(csv, tables.to_csv(results))
-    if plot is not None:
-        plots.save_overview(results, plot)
-    if not results.ok:
+    if has_faults(results):
         raise typer.Exit(1)
+    if not results.ok:
+        raise ValueError("nothing was checked: every candidate under test was skipped")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import time
 import warnings
@@ -13,7 +14,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from flatout.runtime.files import BadFileError, write_atomically
+from flatout.cli.options import Force
+from flatout.runtime.files import BadFileError, check_outputs
 
 if TYPE_CHECKING:
     import torch
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 app = typer.Typer(help="Learn when to pad matrix products on this card.", no_args_is_help=True)
 
 _DEFAULT_SAMPLES = 1000
+_REGRETS = "pad evaluate"  # What its plots are marked with.
 
 
 class Mode(StrEnum):
@@ -159,15 +162,16 @@ def train(
     output: Annotated[Path, typer.Option("--output", "-o", help="The model's JSON file.")],
     max_leaves: Annotated[int, typer.Option(min=2, max=4096, help="Bounds the tree.")] = 128,
     mix_cards: MixCards = False,
+    force: Force = False,
 ) -> None:
     """Fit a tree to logs, print its rules, and judge it on the shapes that were held out."""
     from flatout.padding.dataset import is_held_out, load_samples
     from flatout.padding.evaluate import evaluate
     from flatout.padding.train import train
 
-    if any(output.resolve() == log.resolve() for log in logs):
-        raise BadFileError(output, "is one of the logs; the model needs a file of its own")
     samples = load_samples(logs, mix_cards=mix_cards)
+    recognise = functools.partial(_check_model_is_for, {sample.card for sample in samples})
+    check_outputs([(output, recognise)], inputs=logs, force=force)
     model = train(samples, max_leaves=max_leaves)
     model.save(output)
     unseen = [sample for sample in samples if is_held_out(sample.problem)]
@@ -186,6 +190,7 @@ def evaluate(
         bool, typer.Option("--held-out", help="Only shapes that no model is trained on.")
     ] = False,
     mix_cards: MixCards = False,
+    force: Force = False,
 ) -> None:
     """Judge a model on logs, beside never padding, always padding and Inductor's rule."""
     from flatout.bench.report import plots
@@ -195,6 +200,7 @@ def evaluate(
 
     if plot is not None:
         plots.check_image_path(plot)
+    check_outputs([(plot, plots.recogniser(_REGRETS))], inputs=[model, *logs], force=force)
     judged = _load(model)
     samples = load_samples(logs, mix_cards=mix_cards)
     if not mix_cards:
@@ -202,7 +208,7 @@ def evaluate(
     evaluation = evaluate(judged, [s for s in samples if not held_out or is_held_out(s.problem)])
     _print_evaluation(evaluation)
     if plot is not None:
-        write_atomically(plot, plots.render(regret_curves(evaluation), plot.suffix[1:].lower()))
+        plots.save(regret_curves(evaluation), plot, _REGRETS)
 
 
 @app.command()
@@ -254,6 +260,15 @@ def _drawn(
 
     draw = shapes.model_like if model_like else shapes.generated
     return draw(seed, limits, [each.value for each in Dtype if not dtypes or each in dtypes])
+
+
+def _check_model_is_for(cards: Iterable[Card], path: Path) -> None:
+    from flatout.padding.model import Model
+
+    names = {card.name.casefold() for card in cards}
+    for card in Model.load(path).cards:
+        if card.name.casefold() not in names:
+            raise BadFileError(path, f"is a model for {card.name}, which these logs are not from")
 
 
 def _check_covers(model: Model, cards: Iterable[Card]) -> None:

@@ -1,6 +1,7 @@
 """`flatout compare` and `flatout report`, which read results files."""
 
 import enum
+import math
 from collections import Counter
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +9,9 @@ from typing import Annotated
 import typer
 
 from flatout.bench.results import Results
-from flatout.bench.statistics import MARGIN
+from flatout.bench.statistics import FEWEST_SAMPLES, MARGIN
+from flatout.cli.options import Force
+from flatout.runtime.files import BadFileError
 
 
 class ClockChoice(enum.StrEnum):
@@ -31,10 +34,16 @@ def compare(
         bool, typer.Option("--allow-different-cards", help="Compare them all the same.")
     ] = False,
 ) -> None:
-    """Say which cases got faster or slower. Exits with 1 on a regression."""
+    """Say which cases got faster or slower.
+
+    Exits with 1 on a regression or a wrong candidate, and with 2 if the new run is unfinished or
+    nothing could be compared.
+    """
     from flatout.bench import terminal, wording
     from flatout.bench.changes import find_changes
 
+    if math.isnan(margin):
+        raise ValueError("--margin is nan; it must be from 0 to 10")
     before, after = Results.load(old), Results.load(new)
     cards = [f"{run.environment.card} ({run.environment.device})" for run in (before, after)]
     if cards[0] != cards[1] and not allow_different_cards:
@@ -70,17 +79,27 @@ def compare(
             terminal.print_line(f"The runs differ in {name}: {was.get(name)}, then {now.get(name)}")
     counts = Counter(change.verdict for change in changes.cases)
     totals = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
-    terminal.print_line(totals or "The runs have no case in common.", "bold")
+    terminal.print_line(totals, "bold")
     if changes.regressed:
         raise typer.Exit(1)
+    if not after.complete:
+        raise BadFileError(new, "is an unfinished run; finish it with `flatout bench --resume`")
+    if not changes.cases:
+        raise ValueError(f"nothing was compared: {old} and {new} have no case in common")
+    if not changes.compared_times:
+        raise ValueError(
+            "nothing was compared: no candidate of ours was timed on the same workload in both "
+            f"runs, for {FEWEST_SAMPLES} rounds or more"
+        )
 
 
 def report(
     results: Annotated[Path, typer.Argument(metavar="RESULTS.json")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write into.")],
+    force: Force = False,
 ) -> None:
     """Write results as one HTML page, and as Markdown, CSV and images."""
     from flatout.bench.report.page import write_report
 
-    for path in write_report(Results.load(results), output):
+    for path in write_report(results, output, force=force):
         print(path)

@@ -1,13 +1,18 @@
 """Reading and writing the files that Flatout stores: bounded, versioned and atomic."""
 
+import contextlib
 import json
 import os
+import stat
 import uuid
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 StrPath = str | os.PathLike[str]
+# Raises `BadFileError` unless the file at a path is an earlier form of what is to be written there.
+Recogniser = Callable[[Path], object]
 
 
 class BadFileError(ValueError):
@@ -34,7 +39,10 @@ def read_bytes(path: StrPath, *, size_limit: int) -> bytes:
 
 
 def write_atomically(path: StrPath, content: str | bytes) -> None:
-    """Replace `path`, so that a reader or a crash sees all of the old file or all of the new."""
+    """Replace `path`, so that a reader or a crash sees all of the old file or all of the new.
+
+    The new file has the old one's mode and, where that is allowed, its owner.
+    """
     target = Path(path).resolve()
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
     try:
@@ -43,6 +51,8 @@ def write_atomically(path: StrPath, content: str | bytes) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             with draft.open("wb") as file:
+                if target.exists():
+                    _copy_permissions(target.stat(), draft)
                 file.write(content.encode() if isinstance(content, str) else content)
                 file.flush()
                 os.fsync(file.fileno())
@@ -51,6 +61,71 @@ def write_atomically(path: StrPath, content: str | bytes) -> None:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise BadFileError(path, f"cannot be written: {error.strerror}") from error
+
+
+def _copy_permissions(old: os.stat_result, draft: Path) -> None:
+    if hasattr(os, "chown"):
+        for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
+            with contextlib.suppress(OSError):
+                os.chown(draft, owner, group)
+    if draft.stat().st_mode != old.st_mode:  # Some file systems refuse every change of mode.
+        draft.chmod(stat.S_IMODE(old.st_mode))
+
+
+def check_outputs(
+    outputs: Iterable[tuple[Path | None, Recogniser]], *, inputs: Iterable[StrPath], force: bool
+) -> None:
+    """Refuse outputs that cannot be written and, unless `force`, those that would destroy a file.
+
+    A command calls this before its work. `None` stands for an output that was not asked for.
+    """
+    taken = [(Path(path), "one of the inputs") for path in inputs]
+    for path, recognise in outputs:
+        if path is None:
+            continue
+        try:
+            _check_writable(path)
+            if not force:
+                with unless_forced():
+                    _check_replaceable(path, recognise, taken)
+        except OSError as error:
+            raise BadFileError(path, f"cannot be written: {error.strerror}") from error
+        taken.append((path, "named for two outputs"))
+
+
+@contextlib.contextmanager
+def unless_forced() -> Iterator[None]:
+    """Add the way out to a refusal to replace a file."""
+    try:
+        yield
+    except BadFileError as error:
+        path, cause = error.args
+        raise BadFileError(path, f"{cause}; write elsewhere, or pass --force") from error
+
+
+def has_content(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size > 0
+
+
+def _check_writable(path: Path) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise BadFileError(path, "cannot be written: it is not a regular file")
+    folder = next(parent for parent in path.resolve().parents if parent.exists())
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise BadFileError(path, f"cannot be written: {folder} is read-only")
+
+
+def _check_replaceable(path: Path, recognise: Recogniser, taken: list[tuple[Path, str]]) -> None:
+    for other, role in taken:
+        if path.resolve() == other.resolve() or (
+            path.exists() and other.exists() and path.samefile(other)
+        ):
+            raise BadFileError(path, f"is {role}")
+    if has_content(path):
+        recognise(path)
+        if not path.stat().st_mode & stat.S_IWUSR:  # Which renaming over it would ignore.
+            raise BadFileError(path, "is read-only")
 
 
 @dataclass(frozen=True)

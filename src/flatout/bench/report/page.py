@@ -1,6 +1,7 @@
 """The report folder: one self-contained page, with its Markdown, CSV and images beside it."""
 
 import base64
+import html
 import math
 from importlib import resources
 from pathlib import Path
@@ -9,11 +10,45 @@ from flatout.bench import wording
 from flatout.bench.figures import Row, all_rows, summarize
 from flatout.bench.report import plots, tables
 from flatout.bench.results import Results
-from flatout.runtime.files import write_atomically
+from flatout.runtime.files import BadFileError, check_outputs, read_bytes, write_atomically
 from flatout.runtime.optional import require
 
+# Every report has these words, in its page and in its Markdown.
+_TITLE, _LEGEND_START = b"Benchmark report", b"Call: wall time of back-to-back calls."
 
-def write_report(results: Results, folder: Path) -> list[Path]:
+
+def write_report(source: Path, folder: Path, *, force: bool) -> list[Path]:
+    """Unless `force`, only the files of an earlier report are replaced."""
+    files = _render(Results.load(source))
+
+    def recognise(path: Path) -> None:
+        content = read_bytes(path, size_limit=tables.SIZE_LIMIT)
+        if content != files[path.name] and not _is_part_of_report(path, content):
+            raise BadFileError(path, "is not part of an earlier report")
+
+    check_outputs([(folder / name, recognise) for name in files], inputs=[source], force=force)
+    for name, content in files.items():
+        write_atomically(folder / name, content)
+    return [folder / name for name in files]
+
+
+def _is_part_of_report(path: Path, content: bytes) -> bool:
+    if path.suffix == ".html":
+        return b"<title>%b</title>" % _TITLE in content and _LEGEND_START in content
+    if path.suffix == ".md":
+        last_line = content.rstrip().rpartition(b"\n")[2]
+        return content.startswith(b"# " + _TITLE) and last_line.startswith(_LEGEND_START)
+    # The page was checked first. It holds its report's images, and the names of its cases.
+    index = path.with_name("index.html")
+    page = read_bytes(index, size_limit=tables.SIZE_LIMIT) if index.is_file() else b""
+    if path.suffix == ".png":
+        return base64.b64encode(content) in page
+    text = html.unescape(page.decode(errors="replace"))
+    names = [wording.printable(case.removeprefix("'")) for case, _ in tables.read_cases(path)]
+    return all(name in text for name in names)
+
+
+def _render(results: Results) -> dict[str, bytes]:
     rows = all_rows(results)
     sweeps = plots.find_sweeps(rows)
     figures = {
@@ -30,15 +65,12 @@ def write_report(results: Results, folder: Path) -> list[Path]:
         heading.append(f"The {plots.MOST_SWEEPS} longest of {len(sweeps)} sweeps are drawn.")
     summary = [wording.summary_cells(each) for each in summarize(rows)]
 
-    files: dict[str, str | bytes] = {
-        "index.html": _html(heading, summary, rows, images),
-        "report.md": _markdown(heading, summary, rows, images),
-        "results.csv": tables.to_csv(results),
+    return {
+        "index.html": _html(heading, summary, rows, images).encode(),
+        "report.md": _markdown(heading, summary, rows, images).encode(),
+        "results.csv": tables.to_csv(results).encode(),
         **{f"{name}.png": image for name, image in images.items()},
     }
-    for name, content in files.items():
-        write_atomically(folder / name, content)
-    return [folder / name for name in files]
 
 
 def _markdown(

@@ -1,5 +1,6 @@
 """Speed-up bars, sweep curves and the roofline. No pyplot, so no global state and no display."""
 
+import hashlib
 import io
 import math
 import warnings
@@ -11,12 +12,13 @@ from flatout.bench.figures import Row, all_rows
 from flatout.bench.results import Results
 from flatout.bench.statistics import quantile
 from flatout.bench.wording import printable
-from flatout.runtime.files import write_atomically
+from flatout.runtime.files import BadFileError, Recogniser, read_bytes, write_atomically
 from flatout.runtime.optional import require
 
 _COLORS = {"faster": "#1a7f4b", "slower": "#c62828", "same": "#757575", "inconclusive": "#b08800"}
 _MOST_BARS = 40
 MOST_SWEEPS = 12
+_SIZE_LIMIT = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -34,19 +36,36 @@ def check_image_path(path: Path) -> None:
     require("matplotlib", extra="report")
 
 
-def save_overview(results: Results, path: Path) -> None:
+def save(figure: Any, path: Path, subject: str) -> None:
+    """The image's metadata gets a digest of `subject`, by which `recogniser` knows it again."""
+    write_atomically(path, render(figure, path.suffix[1:].lower(), {"Creator": _mark(subject)}))
+
+
+def recogniser(subject: str) -> Recogniser:
+    def recognise(path: Path) -> None:
+        if _mark(subject).encode() not in read_bytes(path, size_limit=_SIZE_LIMIT):
+            raise BadFileError(path, "is not a plot that this command drew")
+
+    return recognise
+
+
+def _mark(subject: str) -> str:
+    return f"Flatout {hashlib.sha256(ascii(subject).encode()).hexdigest()[:16]}"
+
+
+def save_overview(results: Results, path: Path, subject: str) -> None:
     rows = all_rows(results)
     figure = sweep_curves(find_sweeps(rows)) or speedup_bars(rows, results.environment.card)
     if figure is None:
         raise ValueError(f"{path} was not drawn: the run has no sweep and no speed-up")
-    write_atomically(path, render(figure, path.suffix[1:].lower()))
+    save(figure, path, subject)
 
 
-def render(figure: Any, kind: str = "png") -> bytes:
+def render(figure: Any, kind: str = "png", metadata: dict[str, str] | None = None) -> bytes:
     image = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The tables have the full names.
-        figure.savefig(image, format=kind, dpi=110)
+        figure.savefig(image, format=kind, dpi=110, metadata=metadata)
     return image.getvalue()
 
 

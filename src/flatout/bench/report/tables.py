@@ -4,13 +4,17 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import get_args
 
 from flatout.bench import wording
 from flatout.bench.figures import Row, all_rows
 from flatout.bench.results import Clock, Results
 from flatout.bench.statistics import count_outliers, quantile
-from flatout.runtime.files import spreadsheet_text
+from flatout.runtime.files import BadFileError, read_bytes, spreadsheet_text
+
+SIZE_LIMIT = 256 << 20
+_FIRST_TITLES = ["case", "candidate", "ours", "status", "verdict", "best_peer"]
 
 
 def markdown_text(text: str) -> str:
@@ -48,6 +52,26 @@ def to_csv(results: Results) -> str:
     for line in [titles, *lines]:
         writer.writerow(spreadsheet_text(cell) if isinstance(cell, str) else cell for cell in line)
     return output.getvalue()
+
+
+def read_cases(path: Path) -> list[tuple[str, str]]:
+    """The case and card of each line of a file that is as `to_csv` wrote it."""
+    refusal = BadFileError(path, "is not a table as flatout writes them")
+    content = read_bytes(path, size_limit=SIZE_LIMIT)
+    try:
+        titles, *lines = csv.reader(io.StringIO(content.decode(), newline=""))
+        if not titles and not lines:
+            return []
+        card = titles.index("card")
+    except (ValueError, csv.Error) as error:
+        raise refusal from error
+    if (
+        titles[: len(_FIRST_TITLES)] != _FIRST_TITLES
+        or not all(title.startswith("parameter_") for title in titles[card + 1 :])
+        or any(len(line) != len(titles) for line in lines)
+    ):
+        raise refusal
+    return [(line[0], line[card]) for line in lines]
 
 
 def _record(row: Row, results: Results) -> dict[str, object]:
