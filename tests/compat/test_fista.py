@@ -61,3 +61,10 @@ def test_bad_arguments_leave_out_alone(problem):
         with pytest.raises(ValueError, match=f"{name} is -1"):
             fista_triton(*problem, **{"num_iterations": 5, "lambda_value": 0.1, name: -1}, out=out)
     assert (out == 1).all()
+
+
+def test_the_step_is_exact_on_a_device_without_float64(request):
+    x, dictionary = torch.randn(2, 12), torch.randn(12, 30)
+    expected = fista_triton(x, dictionary, 8, 0.1)
+    request.getfixturevalue("without_float64")
+    assert torch.equal(fista_triton(x, dictionary, 8, 0.1), expected)

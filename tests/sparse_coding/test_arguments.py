@@ -1,8 +1,11 @@
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from flatout.runtime import faults
 from flatout.sparse_coding import FistaSolver, fista
 from support.sparse_coding_problems import true_step
 
@@ -30,6 +33,8 @@ NAN = float("nan")
         ({"iterations": 2.5}, TypeError, "iterations is 2.5"),
         ({"tol": 0}, ValueError, "tol is 0"),
         ({"step": 0}, ValueError, "step is 0"),
+        ({"step": torch.tensor(-1.0)}, ValueError, "step is -1"),
+        ({"step": torch.ones(2)}, ValueError, r"step has shape \(2,\)"),
         ({"precision": "medium"}, ValueError, "'high' or 'highest'"),
         ({"positive": "no"}, ValueError, "positive is 'no'"),
         ({"init": torch.ones(4)}, ValueError, r"it must be \(2, 4\)"),
@@ -65,3 +70,12 @@ def test_the_automatic_step_is_safe_and_nearly_the_longest(features, atoms, expo
         "uneven": torch.randn(features, atoms) * torch.logspace(-4, 0, atoms),
     }[kind] * 10.0**exponent
     assert 0.985 < FistaSolver(dictionary).step / true_step(dictionary) < 1
+
+
+def test_a_pending_bad_index_is_raised_by_a_solve():
+    with (
+        mock.patch.object(faults, "_words", [1]),
+        mock.patch.object(faults, "_take_fault", return_value="no row 7"),
+        pytest.raises(IndexError, match="no row 7"),
+    ):
+        fista(torch.ones(3), torch.ones(3, 4), 0.1)

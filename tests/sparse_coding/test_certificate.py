@@ -19,8 +19,13 @@ pytestmark = pytest.mark.filterwarnings("error::flatout.sparse_coding.Convergenc
 )
 def test_converged_codes_are_scikit_learns(device, backend, form, positive):
     x, dictionary, lam = make_problem(form, device)
-    result = fista(x, dictionary, lam, tol=1e-5, positive=positive)
+    init = None
+    if form == "two products" and not x.is_cuda:  # The interpreter would take half a minute.
+        with flatout.backend("reference"):
+            init = fista(x, dictionary, lam, tol=1e-4, positive=positive).codes
+    result = fista(x, dictionary, lam, tol=1e-5, positive=positive, init=init)
     assert result.converged.all()
+    assert result.iterations.any()
     true_gap = lasso_gap(x, dictionary, lam, result.codes, positive)
     torch.testing.assert_close(result.gap.cpu().double(), true_gap, rtol=0, atol=1e-6)
     arrays = x.cpu().double().numpy(), dictionary.T.cpu().double().numpy()

@@ -2,7 +2,7 @@ from unittest import mock
 
 import torch
 
-from flatout.sparse_coding import fista
+from flatout.sparse_coding import FistaSolver, fista
 
 
 def solve(features, atoms, settings):
@@ -38,8 +38,35 @@ def test_ahead_of_time_the_hot_kernels_use_tensor_cores_and_do_not_spill(compile
         assert sum(kernel.spilled_bytes for kernel in kernels) <= (64 if atoms == 256 else 0)
 
 
+def solve_twice():
+    solver = FistaSolver(torch.zeros(768, 3072))
+    for _ in range(2):
+        solver(torch.empty(512, 768), 0.1, 1)
+
+
+def test_ahead_of_time_the_step_size_uses_tensor_cores(compile_ahead):
+    kernels = compile_ahead(solve_twice)
+    assert "step_size_kernel" in {kernel.name for kernel in kernels}
+    grams = [kernel for kernel in kernels if kernel.name == "gram_kernel"]
+    assert [(each.uses_tensor_cores, each.spilled_bytes) for each in grams] == [(True, 0)] * 2
+
+
 def test_ahead_of_time_the_certificate_compiles(compile_ahead):
     tiled = {kernel.name for kernel in compile_ahead(solve, 768, 3072, {"tol": 1e-3})}
     assert {"certify_kernel", "restart_kernel", "accurate_product_kernel"} <= tiled
-    (on_chip,) = products(compile_ahead(solve, 64, 256, {"tol": 1e-3}))
+    (on_chip,) = products(compile_ahead(solve, 64, 128, {"tol": 1e-3}))  # The README's call.
     assert on_chip.uses_tensor_cores
+
+
+def fill_the_chip():
+    """The largest dictionary that this card solves on chip, with the options that need most."""
+    from flatout.sparse_coding.operands import choose_layout
+
+    cpu = torch.device("cpu")
+    fitting = [2**n for n in range(6, 12) if choose_layout(64, 2**n, cpu).form == "on chip"]
+    atoms = max(fitting, default=64)
+    solve(64, atoms, {"precision": "highest", "init": torch.empty(512, atoms), "l2": 1.0})
+
+
+def test_ahead_of_time_a_dictionary_that_is_put_on_chip_fits(compile_ahead):
+    assert [kernel.name for kernel in products(compile_ahead(fill_the_chip))] == ["solve_kernel"]

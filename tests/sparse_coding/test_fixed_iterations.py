@@ -50,9 +50,10 @@ def test_a_warm_start_with_an_elastic_net_and_a_penalty_for_each_atom(device, fo
 def test_extreme_scales_lose_nothing(device, form, precision, scale):
     x, dictionary, _ = make_problem(form, device, rows=3)
     x = x * torch.tensor([[1e-6], [1], [1e6]], device=device)
-    solver = FistaSolver(dictionary * scale, precision=precision)
+    step = true_step(dictionary * scale)
+    solver = FistaSolver(dictionary * scale, precision=precision, step=step)
     lam = 3e-6 * scale
-    expected = textbook(x, dictionary * scale, lam, 4, solver.step, precision == "high")
+    expected = textbook(x, dictionary * scale, lam, 4, step, precision == "high")
     codes = solver(x, lam, 4, positive=precision == "high").codes
     assert max(map(relative_error, codes, expected)) < BOUNDS[precision]
 
@@ -61,9 +62,10 @@ def test_extreme_scales_lose_nothing(device, form, precision, scale):
 def test_bad_rows_leave_their_neighbours_alone(device, form):
     x, dictionary, lam = make_problem(form, device)
     x[4] = 0
-    clean = fista(x, dictionary, lam, 3, positive=True).codes
+    solver = FistaSolver(dictionary, step=true_step(dictionary))
+    clean = solver(x, lam, 3, positive=True).codes
     x[1, 3], x[2, 0] = torch.nan, torch.inf
-    codes = fista(x, dictionary, lam, 3, positive=True).codes
+    codes = solver(x, lam, 3, positive=True).codes
     assert codes[1:3].isnan().all()
     assert torch.equal(codes[[0, 3, 4]], clean[[0, 3, 4]])
     assert not codes[4].any()
@@ -107,7 +109,7 @@ def test_a_dictionary_of_zeros_gives_zeros(device):
 def test_chunks_change_nothing(device, form):
     x, dictionary, lam = make_problem(form, device)
     init = torch.randn(len(x), dictionary.shape[1], device=device)
-    solver = FistaSolver(dictionary, precision="highest")
+    solver = FistaSolver(dictionary, precision="highest", step=true_step(dictionary))
     whole = solver(x, lam, 3, init=init).codes
     assert relative_error(solver(x, lam, 3, init=init, chunk_rows=3).codes, whole) < 1e-6
 
@@ -117,16 +119,6 @@ def test_a_long_sum_over_atoms_is_divided_unevenly(device):
     step = true_step(dictionary)
     codes = fista(x, dictionary, lam, 3, precision="highest", step=step).codes
     assert relative_error(codes, textbook(x, dictionary, lam, 3, step)) < BOUNDS["highest"]
-
-
-@pytest.mark.parametrize("inference", [False, True])
-def test_a_solver_follows_its_dictionary(device, inference):
-    with torch.inference_mode(inference):
-        x, dictionary, lam = make_problem("on chip", device)
-        solver = FistaSolver(dictionary)
-        solver(x, lam, 3)
-        dictionary.normal_(std=5)
-        assert torch.equal(solver(x, lam, 3).codes, fista(x, dictionary, lam, 3).codes)
 
 
 def test_autocast_changes_nothing(device):

@@ -61,7 +61,7 @@ def test_unconverged_and_empty_rows_give_bounded_gradients():
 @pytest.mark.parametrize("tol", [None, 1e-4])
 def test_it_compiles_as_one_graph(device, backend, tol):
     x, dictionary, _ = leaves(device)
-    solver = FistaSolver(dictionary)
+    solver = FistaSolver(dictionary, step=torch.tensor(1e-3, device=device) if tol else None)
 
     def loss(x):
         result = fista(x, dictionary, 4.0, 30 if tol is None else None, tol, differentiable=True)

@@ -139,3 +139,11 @@ def test_a_bad_batch_changes_nothing(batch, message):
     with pytest.raises(ValueError, match=message):
         learner.partial_fit(batch)
     assert learner.steps == 1
+
+
+def test_nothing_needs_float64(without_float64):
+    x, _ = planted(20)
+    dictionary = DictionaryLearner(8, 0.1, iterations=2, revive_after=1).fit(x).dictionary
+    codes = fista(x.requires_grad_(), dictionary, 0.1, tol=1e-2, differentiable=True).codes
+    codes.sum().backward()
+    assert x.grad.any()

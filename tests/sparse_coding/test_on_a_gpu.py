@@ -130,13 +130,24 @@ def test_a_users_graph_can_hold_a_solve(device, form, tol):
 @every_form
 def test_repeated_calls_never_wait_for_the_device(device, form):
     x, dictionary, lam = make_problem(form, device)
-    fista(x, dictionary, lam, positive=True)
+    solver, lam = FistaSolver(dictionary), torch.full_like(dictionary[0], lam)
+    for _ in range(2):
+        solver(x, lam, positive=True)
+    dictionary.data.mul_(3)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        codes = [fista(x, dictionary, lam, positive=True).codes for _ in range(2)]
+        codes = [solver(x, lam, positive=True).codes for _ in range(2)]
+        expected = fista(x, dictionary, lam, positive=True).codes
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert torch.equal(*codes)
+    assert all(torch.equal(each, expected) for each in codes)
+
+
+@pytest.mark.parametrize("shape", [*SHAPES, (3072, 768), (1100, 1100)])
+def test_the_kernels_step_is_that_of_float64(device, shape):
+    dictionary = torch.randn(shape, device=device)
+    expected = FistaSolver(dictionary.double()).step
+    assert FistaSolver(dictionary).step == pytest.approx(expected, rel=3e-6)
 
 
 @pytest.mark.parametrize("precision", ["high", "highest"])

@@ -94,3 +94,25 @@ def test_bad_input_on_one_rank_is_refused_on_all(job):
     for _, _, refusals in job:
         for words, message in refusals.items():
             assert words in message
+
+
+def test_host_data_goes_to_the_gpu_for_a_group_that_has_only_nccl():
+    move, sent = torch.Tensor.to, []
+
+    def pretend_to_move(tensor, *arguments):
+        if arguments != ("cuda",):
+            return move(tensor, *arguments)
+        sent.append(tensor.clone())
+        return sent[-1]
+
+    def all_reduce(tensor, group):
+        assert tensor is sent.pop()
+        assert tensor.is_contiguous()
+
+    group = mock.Mock(dist.ProcessGroup, rank=lambda: 0, size=lambda: 1)
+    with (
+        mock.patch.object(torch.Tensor, "to", pretend_to_move),
+        mock.patch.multiple(dist, all_reduce=all_reduce, get_backend_config=lambda _: "cuda:nccl"),
+    ):
+        shared = DictionaryLearner(**SETTINGS, process_group=group).fit(rows())
+    assert torch.equal(shared.dictionary, DictionaryLearner(**SETTINGS).fit(rows()).dictionary)

@@ -9,9 +9,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from flatout.runtime.checks import FLOATS, check_number, check_same_device, check_tensor
 from flatout.runtime.device import is_capturing
 
-# Looking at values on a GPU is a sync, so a tensor that passed is trusted until it is written to.
+# Looking at values on a GPU is a sync, so the host looks again only after a write that torch has
+# counted. These decide only whether bad values raise: those that get past make every code NaN.
 _finite_dictionaries = WeakIdKeyDictionary()
 _valid_penalties = WeakIdKeyDictionary()
+_valid_steps = WeakIdKeyDictionary()
 
 
 def check_dictionary(dictionary: Tensor) -> None:
@@ -58,15 +60,34 @@ def checked_lam(lam: float | Tensor, dictionary: Tensor, dtype: torch.dtype) -> 
     return lam.detach().to(dictionary.device, dtype).expand(atoms).contiguous()
 
 
-def version(tensor: Tensor) -> tuple[int, int]:
-    """Changes with `tensor`'s storage and with each write, which inference tensors do not count."""
-    return -1 if tensor.is_inference() else tensor._version, tensor.data_ptr()
+def check_step(step: float | Tensor) -> None:
+    if not isinstance(step, Tensor):
+        check_number("step", step, above=0)
+    elif step.numel() != 1:
+        raise ValueError(f"step has shape {tuple(step.shape)}; it must hold one number")
+    elif not _holds(step, lambda value: value.isfinite() & (value > 0), _valid_steps):
+        raise ValueError(f"step is {step.item()}; it must be finite and above 0")
+
+
+def checked_step(step: float | Tensor, dictionary: Tensor, dtype: torch.dtype) -> float | Tensor:
+    """`step` as a float, or if it is on a GPU, as a 0-d tensor that is NaN if it is bad."""
+    check_step(step)
+    if not isinstance(step, Tensor) or step.is_cpu:
+        return float(step.item() if isinstance(step, Tensor) else step)
+    step = step.detach().to(dictionary.device, dtype).reshape(())
+    return step + 0 * step.log()
+
+
+def spoil_if_bad(step: float | Tensor, lam: float | Tensor) -> float | Tensor:
+    """`step`, or NaN if `lam` holds a value that is negative or not finite."""
+    return step + 0 * lam.sqrt().sum() if isinstance(lam, Tensor) else step
 
 
 def _holds(tensor: Tensor, test: Callable[[Tensor], Tensor], passed: WeakIdKeyDictionary) -> bool:
-    if tensor.is_cuda and (passed.get(tensor) == version(tensor) or is_capturing(tensor.device)):
+    version = -1 if tensor.is_inference() else tensor._version, tensor.data_ptr()
+    if tensor.is_cuda and (passed.get(tensor) == version or is_capturing(tensor.device)):
         return True
     if not test(tensor.detach()).all():
         return False
-    passed[tensor] = version(tensor)
+    passed[tensor] = version
     return True

@@ -201,7 +201,7 @@ def _tile_options(tiles: Tiles) -> dict[str, int]:
 
 def _overlap(facts: DeviceFacts) -> dict[str, bool]:
     """Programmatic dependent launch, which starts a kernel while the previous one still runs."""
-    if facts.capability >= (9, 0) and torch.version.hip is None:
+    if facts.capability >= (9, 0) and facts.is_nvidia:
         return {"OVERLAP": True, "launch_pdl": True}
     return {"OVERLAP": False}
 

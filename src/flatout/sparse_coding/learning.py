@@ -252,7 +252,9 @@ class DictionaryLearner:
         return self._ranks.sum(atoms)
 
     def _first_state(self, atoms: Tensor) -> dict[str, Tensor]:
-        noise = torch.from_numpy(self._random(2).standard_normal(tuple(atoms.shape))).to(atoms)
+        drawn = self._random(2).standard_normal(tuple(atoms.shape))
+        narrow = atoms.dtype == torch.float32  # The device may have nothing wider.
+        noise = torch.from_numpy(drawn.astype(numpy.float32) if narrow else drawn).to(atoms)
         return {
             "dictionary": _unit_columns(atoms, fallback=noise / noise.norm(dim=0)),
             "code_moments": atoms.new_zeros(self.atoms, self.atoms),

@@ -10,7 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from flatout.runtime.device import device_facts
 from flatout.runtime.integers import next_power_of_2, round_up
 from flatout.runtime.launch import Launch
-from flatout.sparse_coding.kernels import certificate, preparation
+from flatout.sparse_coding.kernels import certificate, preparation, step_size
 from flatout.sparse_coding.kernels.arithmetic import DICTIONARY_GAIN
 from flatout.sparse_coding.problem import Problem
 
@@ -39,6 +39,31 @@ class Operands(NamedTuple):
     largest: Tensor
     dictionary: Tensor
     gram: Tensor | None
+
+    def bound_step(self, squarings: int, margin: float, needed: Tensor | None) -> Tensor:
+        """See `step_size.safe_step`."""
+        _, features, atoms = self.dictionary.shape
+        side, depth = sorted((features, atoms))
+        strides = (atoms, 1) if features <= atoms else (1, atoms)
+        tiles = (side // _SMALLEST_SIDE) ** 2
+        powers = self.dictionary.new_empty(2, 2, side, side).unbind()
+        squares = self.largest.new_empty(squarings + 1, tiles)
+        multiply = shared_launch(step_size.gram_kernel, TILE=_SMALLEST_SIDE, DEPTH=64, num_stages=2)
+        most = step_size.LARGEST_NORM.value
+        gain = most / (2 * DICTIONARY_GAIN.value) ** 2 / next_power_of_2(depth)
+        multiply(
+            self.dictionary, powers[0], squares, needed, 0, gain, side, depth, *strides,
+            grid=(tiles,),
+        )  # fmt: skip
+        for count in range(1, squarings + 1):
+            source, target = powers[1 - count % 2], powers[count % 2]
+            multiply(
+                source, target, squares, needed, count, most, side, side, side, 1, grid=(tiles,)
+            )
+        step = torch.empty_like(self.largest)
+        finish = shared_launch(step_size.step_size_kernel, SQUARINGS=squarings, num_warps=1)
+        finish(step, self.largest, squares, tiles, gain / margin)
+        return step
 
 
 class Rows(NamedTuple):
@@ -72,9 +97,10 @@ class Rows(NamedTuple):
 
 def choose_layout(features: int, atoms: int, device: torch.device) -> Layout:
     sides = [max(next_power_of_2(side), _SMALLEST_SIDE) for side in (features, atoms)]
-    # Both halves of the dictionary, and as much again for the operands that pass through.
-    fits = 8 * sides[0] * sides[1] <= device_facts(device).shared_memory_bytes
-    if fits:
+    facts = device_facts(device)
+    # Both halves of the dictionary, and as much again for the operands that pass through. Without
+    # tensor cores they are widened to fp32, and not even the smallest fits.
+    if facts.capability >= (8, 0) and 8 * sides[0] * sides[1] <= facts.shared_memory_bytes:
         return Layout("on chip", features, atoms, *sides)
     padded = round_up(features, TILE), round_up(atoms, TILE)
     # One fp16 Gram matrix loses 6× the accuracy of two products, so it takes both its halves.

@@ -29,10 +29,15 @@ class Ranks:
         return sum(counts[: self._rank]), sum(counts)
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """The sum over the ranks, which overwrites `tensor`."""
-        if self._group is not None:
-            torch.distributed.all_reduce(tensor, group=self._group)
-        return tensor
+        """The sum over the ranks, which may overwrite `tensor`."""
+        if self._group is None:
+            return tensor
+        # As in "cpu:gloo,cuda:nccl". NCCL alone takes nothing from host memory.
+        backends = torch.distributed.get_backend_config(self._group).split(",")
+        served = [backend.partition(":")[0] for backend in backends]
+        sent = (tensor if tensor.device.type in served else tensor.to(served[0])).contiguous()
+        torch.distributed.all_reduce(sent, group=self._group)
+        return sent.to(tensor.device)
 
     def first(self, tensor: Tensor) -> Tensor:
         """Rank 0's `tensor`."""

@@ -30,7 +30,7 @@ def can_solve(operands: Operands, precision: Precision, problem: Problem) -> boo
         operands.layout.form == "two products"
         and (precision, problem.tol) == ("high", None)
         and facts.capability == (9, 0)
-        and torch.version.hip is None
+        and facts.is_nvidia
         and operands.layout.padded_atoms // TILE <= most_members
     )
 

@@ -14,13 +14,21 @@ from torch import Tensor
 from flatout.runtime.backend import use_kernel
 from flatout.runtime.checks import check_choice, check_integer, check_number
 from flatout.runtime.device import is_capturing
+from flatout.runtime.faults import raise_pending_fault
 from flatout.runtime.precision import without_autocast
 from flatout.sparse_coding import reference
-from flatout.sparse_coding.arguments import check_dictionary, check_rows, checked_lam, version
+from flatout.sparse_coding.arguments import (
+    check_dictionary,
+    check_rows,
+    check_step,
+    checked_lam,
+    checked_step,
+    spoil_if_bad,
+)
 from flatout.sparse_coding.chunks import Solve, choose_chunk_rows, solve_in_chunks
 from flatout.sparse_coding.gradients import ThroughSolution
 from flatout.sparse_coding.problem import FistaResult, Precision, Problem, Solution
-from flatout.sparse_coding.step_size import safe_step
+from flatout.sparse_coding.step_size import StepCache, safe_step
 
 if TYPE_CHECKING:
     from flatout.sparse_coding.operands import Operands
@@ -72,7 +80,7 @@ def fista(
         chunk_rows: How many rows to solve at a time, which bounds the scratch memory.
         progress: On a terminal, show a bar if there is more than one chunk.
     """
-    return FistaSolver(dictionary, precision=precision, step=step)(
+    return _SingleUseSolver(dictionary, precision, step)(
         x,
         lam,
         iterations,
@@ -87,10 +95,9 @@ def fista(
 
 
 class FistaSolver:
-    """`fista` for one dictionary, whose step size and fp16 form are kept between calls.
+    """`fista` for one dictionary, whose step size is kept between calls.
 
-    They are computed again after the dictionary is changed in place, as by an optimizer. For one
-    that was made in inference mode, where changes cannot be seen, that happens on every call.
+    Each call compares the dictionary with a copy, so it follows any change, however it was made.
     """
 
     def __init__(
@@ -100,24 +107,24 @@ class FistaSolver:
         precision: Precision = "high",
         step: float | Tensor | None = None,
     ) -> None:
-        if isinstance(step, Tensor) and step.numel() == 1:
-            step = step.item()
         self._dictionary = dictionary
         self._precision = precision
-        self._given_step = cast(float | None, step)
-        self._prepared: _Prepared | None = None
+        self._given_step = step
+        self._steps = StepCache()
         if not torch.compiler.is_compiling():
             check_choice("precision", precision, get_args(Precision))
             if step is not None:
-                check_number("step", step, above=0)
-            self._prepared = _Prepared(dictionary)
+                check_step(step)
+            check_dictionary(dictionary)
 
     @property
     def step(self) -> float:
         """The step size of a solve without `tol`."""
         if self._given_step is not None:
             return float(self._given_step)
-        return self._current().step(_codes_dtype(self._dictionary, self._dictionary)).item()
+        check_dictionary(self._dictionary)
+        prepared = _prepare(self._dictionary, _codes_dtype(self._dictionary, self._dictionary))
+        return self._safe_step(*prepared, may_wait=True).item()
 
     def __call__(
         self,
@@ -137,10 +144,12 @@ class FistaSolver:
         lam_tensor = lam if isinstance(lam, Tensor) else None
         settings = (iterations, tol, positive, l2, chunk_rows, progress)
         if torch.compiler.is_compiling():
+            step = self._given_step
+            step_tensor = step if isinstance(step, Tensor) else None
             with torch.no_grad():
                 codes, gap, counts = _solve_op(
                     x, self._dictionary, init, lam_tensor, lam if lam_tensor is None else 0.0,
-                    self._precision, self._given_step, *settings,
+                    self._precision, step_tensor, step if step_tensor is None else None, *settings,
                 )  # fmt: skip
         else:
             codes, gap, counts = self._solve(x, init, lam, *settings)
@@ -160,8 +169,10 @@ class FistaSolver:
         chunk_rows: int | None,
         progress: bool,
     ) -> Solution:
+        raise_pending_fault()
         dictionary = self._dictionary
-        prepared = self._current()
+        check_choice("precision", self._precision, get_args(Precision))
+        check_dictionary(dictionary)
         check_rows(x, dictionary, init)
         if iterations is None:
             iterations = _DEFAULT_ITERATIONS if tol is None else _DEFAULT_CAP
@@ -176,11 +187,14 @@ class FistaSolver:
         dtype = _codes_dtype(x, dictionary)
         lam = checked_lam(lam, dictionary, dtype)
 
-        step: float | Tensor
+        matrix, operands = _prepare(dictionary, dtype)
         if self._given_step is not None:
-            step = float(self._given_step)
+            step = checked_step(self._given_step, dictionary, dtype)
+        elif tol is None:
+            step = self._safe_step(matrix, operands, may_wait=operands is None and matrix.is_cpu)
         else:
-            step = prepared.step(dtype) if tol is None else prepared.step(dtype) * _GREEDY_STEP
+            step = self._safe_step(matrix, operands, may_wait=True) * _GREEDY_STEP
+        step = spoil_if_bad(step, lam)
         problem = Problem(lam, float(l2), step, bool(positive), int(iterations), tol)
         features, atoms = dictionary.shape
         rows = math.prod(x.shape[:-1])
@@ -191,7 +205,7 @@ class FistaSolver:
             flat = Solution(codes.view(rows, atoms), _flat(gap), _flat(counts))
             with without_autocast(dictionary.device):
                 solve_in_chunks(
-                    self._choose_path(prepared, problem, dtype, min(rows, int(chunk_rows))),
+                    self._choose_path(matrix, operands, problem, min(rows, int(chunk_rows))),
                     x.detach().reshape(rows, features),
                     None if init is None else init.detach().reshape(rows, atoms),
                     flat,
@@ -202,19 +216,18 @@ class FistaSolver:
             _warn_of_unconverged_rows(solution, problem)
         return solution
 
+    def _safe_step(self, matrix: Tensor, operands: Operands | None, *, may_wait: bool) -> Tensor:
+        return self._steps.step(matrix, operands, may_wait=may_wait)
+
     def _choose_path(
-        self, prepared: _Prepared, problem: Problem, dtype: torch.dtype, chunk_rows: int
+        self, matrix: Tensor, operands: Operands | None, problem: Problem, chunk_rows: int
     ) -> Solve:
-        dictionary = prepared.dictionary
-        if dtype == torch.float64:
-            dictionary = dictionary.double()
         solve: Solve
-        if not use_kernel(dictionary):
-            solve = functools.partial(reference.solve, dictionary.to(dtype), problem)
+        if operands is None:
+            solve = functools.partial(reference.solve, matrix, problem)
         else:
             from flatout.sparse_coding import on_chip, resident, tiled
 
-            operands = prepared.operands()
             if operands.layout.form == "on chip":
                 solve = functools.partial(on_chip.solve, operands, self._precision, problem)
             elif resident.can_solve(operands, self._precision, problem):
@@ -231,38 +244,31 @@ class FistaSolver:
 
         return solve_chunk
 
-    def _current(self) -> _Prepared:
-        # Nothing may be kept of a tensor whose writes go uncounted, nor of what a graph computes,
-        # which does not exist until it is replayed.
-        if self._dictionary.is_inference() or is_capturing(self._dictionary.device):
-            return _Prepared(self._dictionary)
-        if self._prepared is None or self._prepared.version != version(self._dictionary):
-            self._prepared = _Prepared(self._dictionary)
-        return self._prepared
+
+class _SingleUseSolver(FistaSolver):
+    """It keeps nothing, and leaves all checks to the call."""
+
+    def __init__(
+        self, dictionary: Tensor, precision: Precision, step: float | Tensor | None
+    ) -> None:
+        self._dictionary = dictionary
+        self._precision = precision
+        self._given_step = step
+
+    def _safe_step(self, matrix: Tensor, operands: Operands | None, *, may_wait: bool) -> Tensor:
+        return safe_step(matrix, operands)
 
 
-class _Prepared:
-    """What is derived from one version of a dictionary, each part when it is first needed."""
+def _prepare(dictionary: Tensor, dtype: torch.dtype) -> tuple[Tensor, Operands | None]:
+    """The dictionary for the reference path, or it and its fp16 form for the kernels."""
+    matrix = dictionary.detach()
+    if dtype == torch.float64:
+        matrix = matrix.double()
+    if not use_kernel(matrix, tensor_cores=True):
+        return matrix.to(dtype), None
+    from flatout.sparse_coding.operands import prepare
 
-    def __init__(self, dictionary: Tensor) -> None:
-        check_dictionary(dictionary)
-        self.version = version(dictionary)
-        self.dictionary = dictionary.detach()
-        self._steps: dict[torch.dtype, Tensor] = {}
-        self._operands: Operands | None = None
-
-    def step(self, dtype: torch.dtype) -> Tensor:
-        if dtype not in self._steps:
-            with without_autocast(self.dictionary.device):
-                self._steps[dtype] = safe_step(self.dictionary.to(dtype))
-        return self._steps[dtype]
-
-    def operands(self) -> Operands:
-        if self._operands is None:
-            from flatout.sparse_coding.operands import prepare
-
-            self._operands = prepare(self.dictionary)
-        return self._operands
+    return matrix, prepare(matrix)
 
 
 def _codes_dtype(x: Tensor, dictionary: Tensor) -> torch.dtype:
@@ -313,6 +319,7 @@ def _solve_op(
     lam_tensor: Tensor | None,
     lam: float,
     precision: str,
+    step_tensor: Tensor | None,
     step: float | None,
     iterations: int | None,
     tol: float | None,
@@ -321,7 +328,8 @@ def _solve_op(
     chunk_rows: int | None,
     progress: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    solver = FistaSolver(dictionary, precision=cast(Precision, precision), step=step)
+    given_step = step if step_tensor is None else step_tensor
+    solver = _SingleUseSolver(dictionary, cast(Precision, precision), given_step)
     settings = (iterations, tol, positive, l2, chunk_rows, progress)
     return _all_tensors(
         solver._solve(x, init, lam if lam_tensor is None else lam_tensor, *settings)
@@ -336,6 +344,7 @@ def _(
     lam_tensor: Tensor | None,
     lam: float,
     precision: str,
+    step_tensor: Tensor | None,
     step: float | None,
     iterations: int | None,
     tol: float | None,

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import threading
-import weakref
 from collections.abc import Hashable
 
 import torch
@@ -42,15 +41,12 @@ class Workspace:
         self._mode = mode
         self._state = allocate(operands.layout, mode, rows, operands.largest.device)
         self._graphs: dict[Hashable, Replay] = {}
-        self._source: weakref.ref[Tensor] | None = None
 
     def copy_dictionary(self, operands: Operands) -> None:
         """Take another dictionary of the same shape, at the addresses that the graphs read."""
-        if self._source is None or self._source() is not operands.dictionary:
-            for own, other in zip(self._operands[1:], operands[1:], strict=True):
-                if isinstance(own, Tensor) and isinstance(other, Tensor):
-                    own.copy_(other)
-            self._source = weakref.ref(operands.dictionary)
+        for own, other in zip(self._operands[1:], operands[1:], strict=True):
+            if isinstance(own, Tensor) and isinstance(other, Tensor):
+                own.copy_(other)
 
     def solve(self, problem: Problem, x: Tensor, init: Tensor | None, solution: Solution) -> None:
         state, layout = self._state, self._operands.layout
