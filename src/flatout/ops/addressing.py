@@ -27,7 +27,7 @@ class Axis(NamedTuple):
     strides: Any  # For each tensor, one for each dimension.
     size_unit: Any
     stride_unit: Any
-    leads: Any  # For each tensor, whether this is its fastest axis and Triton cannot see so.
+    leads: Any  # For each tensor, whether it runs faster along this axis than across it.
 
 
 def axis(dims: Sequence[Dim], tensors: int, across: Sequence[Dim] = ()) -> Axis:
@@ -35,12 +35,8 @@ def axis(dims: Sequence[Dim], tensors: int, across: Sequence[Dim] = ()) -> Axis:
     dims = dims or [Dim(1, (0,) * tensors)]
     strides = [[dim.strides[tensor] for dim in dims] for tensor in range(tensors)]
     long_strides = (stride for each in strides for stride in each if stride > 1)
-    is_scrambled = len(dims) > 1 and dims[-1].size % 2 == 1
     leads = (
-        bool(across)
-        and pace(dims[-1], tensor) < pace(across[-1], tensor)
-        and (is_scrambled or dims[-1].strides[tensor] > 1)
-        for tensor in range(tensors)
+        not across or pace(dims[-1], tensor) < pace(across[-1], tensor) for tensor in range(tensors)
     )
     return Axis(
         length=count(dims),

@@ -11,7 +11,10 @@ import triton.language as tl
 
 from flatout.ops.addressing import VECTOR, Axis, inside, offsets, widened
 from flatout.ops.values import rounded_to
+from flatout.runtime.coalescing import load, store
 from flatout.runtime.kernel_helpers import narrow
+
+ROW, COLUMN = map(tl.constexpr, range(2))  # The axes of a tile.
 
 
 class Axes(NamedTuple):
@@ -81,21 +84,30 @@ def _map_tile(
     ALIGNED: tl.constexpr,
 ) -> None:
     dtype: tl.constexpr = target_ptr.dtype.element_ty
-    left = _read(first, _offsets(axes, place, 1, ALIGNED), mask, dtype)
+    left = _read(first, axes, place, mask, dtype, 1, ALIGNED)
     if second is None:
         result = FUNCTION(left)
     else:
-        right = _read(second, _offsets(axes, place, 2, ALIGNED), mask, dtype)
+        right = _read(second, axes, place, mask, dtype, 2, ALIGNED)
         if alpha is not None:
             right *= _number(alpha, dtype)
         result = FUNCTION(left, right)
-    tl.store(target_ptr + _offsets(axes, place, 0, ALIGNED), narrow(result, dtype), mask)
+    store(target_ptr + _offsets(axes, place, 0, ALIGNED), narrow(result, dtype), mask, COLUMN)
 
 
 @triton.jit
-def _read(operand: tl.tensor, at: tl.tensor, mask: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def _read(
+    operand: tl.tensor,
+    axes: Axes,
+    place: tl.tuple,
+    mask: tl.tensor,
+    dtype: tl.constexpr,
+    TENSOR: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> tl.tensor:
     if isinstance(operand, tl.tensor) and operand.dtype.is_ptr():
-        values = rounded_to(tl.load(operand + at, mask), dtype)
+        pointers = operand + _offsets(axes, place, TENSOR, ALIGNED)
+        values = rounded_to(load(pointers, mask, ROW if axes.rows.leads[TENSOR] else COLUMN), dtype)
     else:
         values = _number(operand, dtype)
     return values

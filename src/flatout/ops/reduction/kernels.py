@@ -12,6 +12,7 @@ import triton.language as tl
 from flatout.ops.addressing import VECTOR, Axis, inside, offsets, widened
 from flatout.ops.tiles import GROUP, ITEM, LANE, along, fold
 from flatout.ops.values import ranks, rounded_to, to_arithmetic
+from flatout.runtime.coalescing import load
 from flatout.runtime.kernel_helpers import narrow
 
 
@@ -41,6 +42,7 @@ def reduce_kernel(
     with them from `source_indices_ptr`. `RAGGED` is for unaligned contiguous rows.
     """
     STEPS: tl.constexpr = GROUPS * ITEMS
+    FASTEST: tl.constexpr = GROUP if steps.leads[0] else LANE
     program = widened(tl.program_id(0), WIDE)
     span, lane = program // lane_blocks, program % lane_blocks * LANES + along(LANES, LANE)
     group, item = widened(along(GROUPS, GROUP) * ITEMS, WIDE), along(ITEMS, ITEM)
@@ -56,12 +58,13 @@ def reduce_kernel(
         slots = start + group + item
         pointers = source_ptr + rows + offsets(steps, slots, 0)
         if not RAGGED:
-            values = _fold_items(pointers, in_lanes & inside(steps, slots), neutral, READ_AS, FIND)
+            mask = in_lanes & inside(steps, slots)
+            values = _fold_items(pointers, mask, neutral, READ_AS, FIND, FASTEST)
         elif start > 0 and start + STEPS <= steps.length:
-            values = _fold_items(pointers, in_lanes, neutral, READ_AS, FIND)
+            values = _fold_items(pointers, in_lanes, neutral, READ_AS, FIND, FASTEST)
         else:
             mask = in_lanes & (slots >= lead) & (slots - lead < steps.length)
-            values = _fold_items(pointers, mask, neutral, READ_AS, FIND)
+            values = _fold_items(pointers, mask, neutral, READ_AS, FIND, FASTEST)
         if FIND == "sum":
             best += values
         else:
@@ -78,8 +81,8 @@ def reduce_kernel(
         # Padding wins only where everything ties, so the nearest real element can stand in for it.
         slots = _first_winner(ranks(best, False), best_start + group, GROUP) + item
         slots = tl.minimum(tl.maximum(slots - lead, 0), steps.length - 1) + lead
-        finalists = to_arithmetic(tl.load(source_ptr + rows + offsets(steps, slots, 0), in_lanes))
-        slot = _first_winner(ranks(finalists, FIND == "min"), slots, ITEM)
+        finalists = load(source_ptr + rows + offsets(steps, slots, 0), in_lanes, FASTEST)
+        slot = _first_winner(ranks(to_arithmetic(finalists), FIND == "min"), slots, ITEM)
         winner, index = rows + offsets(steps, slot, 0), slot - lead
         tl.store(target_ptr + at, tl.load(source_ptr + winner, in_lanes), in_lanes)
         if source_indices_ptr is not None:
@@ -106,12 +109,14 @@ def _fold_items(
     neutral: tl.tensor,
     READ_AS: tl.constexpr,
     FIND: tl.constexpr,
+    FASTEST: tl.constexpr,
 ) -> tl.tensor:
     """The result of each group of a tile. A minimum is found as the maximum in reverse order."""
     if FIND == "sum":
-        result = tl.sum(rounded_to(tl.load(pointers, mask, other=0), READ_AS), ITEM, keep_dims=True)
+        values = rounded_to(load(pointers, mask, FASTEST, OTHER=0), READ_AS)
+        result = tl.sum(values, ITEM, keep_dims=True)
     else:
-        values = to_arithmetic(tl.load(pointers, mask))
+        values = to_arithmetic(load(pointers, mask, FASTEST))
         if FIND == "min":
             values = -values if READ_AS.is_floating() else ~values
         result = fold(tl.where(mask, values, neutral), ITEM, "larger")

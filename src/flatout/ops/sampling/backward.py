@@ -5,6 +5,7 @@ import triton.language as tl
 
 from flatout.ops.addressing import inside, offsets
 from flatout.ops.sampling.geometry import (
+    CHANNEL,
     PACKED,
     SAMPLES,
     Geometry,
@@ -14,6 +15,7 @@ from flatout.ops.sampling.geometry import (
     taps_at,
     tile_of,
 )
+from flatout.runtime.coalescing import arranged, load
 from flatout.runtime.kernel_helpers import narrow
 
 
@@ -45,17 +47,18 @@ def sample_backward_kernel(
         mask = in_points & inside(geometry.channels, channel)
         at = plane_offsets(geometry, batch, channel, SAMPLES)
         at += offsets(geometry.points, point, SAMPLES)
-        grad = tl.load(samples_grad_ptr + at, mask, other=0).to(tl.float32)
+        at = tl.max_contiguous(at, [1, 1])  # So that threads lie across channels, as for the taps.
+        grad = load(samples_grad_ptr + at, mask, CHANNEL, OTHER=0).to(tl.float32)
         for row in tl.static_range(len(rows[0])):
             for column in tl.static_range(len(columns[0])):
                 y, x = rows[0][row], columns[0][column]
                 if packed_grad_ptr is not None:
                     tap, hit = locate(geometry, batch, channel, y, x, mask, PACKED)
                     share = grad * (rows[1][row] * columns[1][column])
-                    tl.atomic_add(packed_grad_ptr + tap, share, hit, sem="relaxed")
+                    _add(packed_grad_ptr + tap, share, hit)
                 if grid_grad_ptr is not None and method.mode != "nearest":
                     tap, hit = locate(geometry, batch, channel, y, x, mask, READ_AS)
-                    pull = grad * tl.load(image_ptr + tap, hit, other=0).to(tl.float32)
+                    pull = grad * load(image_ptr + tap, hit, CHANNEL, OTHER=0).to(tl.float32)
                     by_x += pull * (rows[1][row] * columns[2][column])
                     by_y += pull * (rows[2][row] * columns[1][column])
     if grid_grad_ptr is not None:
@@ -63,3 +66,9 @@ def sample_backward_kernel(
         pair_ptr = grid_grad_ptr + (batch * geometry.points.length + point) * 2
         tl.store(pair_ptr, narrow(tl.sum(by_x, 1, keep_dims=True), dtype), in_points)
         tl.store(pair_ptr + 1, narrow(tl.sum(by_y, 1, keep_dims=True), dtype), in_points)
+
+
+@triton.jit
+def _add(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    pointers, mask = arranged(pointers, CHANNEL), arranged(mask, CHANNEL)
+    tl.atomic_add(pointers, arranged(values, CHANNEL), mask, sem="relaxed")

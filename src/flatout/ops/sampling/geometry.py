@@ -10,6 +10,7 @@ from flatout.ops.sampling.taps import taps
 
 # The tensors that the axes hold strides for.
 IMAGE, PACKED, GRID, SAMPLES = map(tl.constexpr, range(4))
+SPOT, CHANNEL = map(tl.constexpr, range(2))  # The axes of a tile: pixels or points, and channels.
 
 
 class Geometry(NamedTuple):

@@ -13,6 +13,7 @@ from flatout.ops.sampling.geometry import (
     IMAGE,
     PACKED,
     SAMPLES,
+    SPOT,
     Geometry,
     Method,
     locate,
@@ -21,6 +22,7 @@ from flatout.ops.sampling.geometry import (
     taps_at,
     tile_of,
 )
+from flatout.runtime.coalescing import load, store
 from flatout.runtime.kernel_helpers import narrow
 
 # Up to this many channels, a thread takes a point and reads its planes one after another.
@@ -54,10 +56,10 @@ def repack_kernel(
         mask = inside(pixels, pixel) & inside(geometry.channels, channel)
         source = plane_offsets(geometry, batch, channel, SOURCE) + offsets(pixels, pixel, SOURCE)
         target = plane_offsets(geometry, batch, channel, TARGET) + offsets(pixels, pixel, TARGET)
-        values = tl.load(source_ptr + source, mask, eviction_policy="evict_first")
+        values = load(source_ptr + source, mask, SPOT, EVICTION="evict_first")
         if values.dtype != target_ptr.dtype.element_ty:
             values = narrow(values, target_ptr.dtype.element_ty)
-        tl.store(target_ptr + target, values, mask)
+        store(target_ptr + target, values, mask, SPOT)
     elif program % (pixel_blocks * channel_blocks) == 0:
         mark = narrow(tl.full((), float("nan"), tl.float32), target_ptr.dtype.element_ty)
         tl.store(target_ptr + offsets(geometry.batch, batch, TARGET), mark)
@@ -192,7 +194,7 @@ def _blend(
         for column in tl.static_range(len(columns[0])):
             y, x = rows[0][row], columns[0][column]
             tap, hit = locate(geometry, batch, channel, y, x, mask, SOURCE)
-            line += tl.load(source_ptr + tap, hit, other=0).to(tl.float32) * columns[1][column]
+            line += load(source_ptr + tap, hit, SPOT, OTHER=0).to(tl.float32) * columns[1][column]
         total += line * rows[1][row]
     return total
 
@@ -213,7 +215,7 @@ def _blend_in_pairs(
     for row in tl.static_range(2):
         y, x = rows[0][row], columns[0][0] + side
         tap, hit = locate(geometry, batch, channel, y, x, mask, IMAGE)
-        sides += tl.load(image_ptr + tap, hit, other=0).to(tl.float32) * rows[1][row]
+        sides += load(image_ptr + tap, hit, SPOT, OTHER=0).to(tl.float32) * rows[1][row]
     return tl.sum(sides * tl.where(side == 0, columns[1][0], columns[1][1]), 1, keep_dims=True)
 
 
@@ -227,4 +229,4 @@ def _store(
     if len(at.shape) == 3:  # A planar tile, which must not be widened.
         at = tl.multiple_of(at, [1, 1, 1])
     samples = narrow(total, samples_ptr.dtype.element_ty)
-    tl.store(samples_ptr + at, samples, mask, eviction_policy="evict_first")
+    store(samples_ptr + at, samples, mask, SPOT, "evict_first")

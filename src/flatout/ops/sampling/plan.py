@@ -149,7 +149,8 @@ class SampleBackwardPlan:
         self._allocate = result.allocator()
         self._allocate_sums = problem.packed._replace(dtype=torch.float32).allocator()
         tile_channels = min(next_power_of_2(problem.channels), 16)
-        tile_points = min(512 // tile_channels, 128)
+        # As in `sample_kernel`, fewer points than threads let each work out its own taps.
+        tile_points = min(512 // tile_channels, 128 if tile_channels == 1 else 64)
         point_blocks = ceil_div(problem.points, tile_points)
         self._scatter = Launch(
             sample_backward_kernel,

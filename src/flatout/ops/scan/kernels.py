@@ -16,6 +16,7 @@ from flatout.ops.operators import combine
 from flatout.ops.scan.exchange import post_total, take_turn, total_before
 from flatout.ops.scan.states import Operation, decode, encode
 from flatout.ops.tiles import GROUP, ITEM, LANE, along, fold, last, running, running_before
+from flatout.runtime.coalescing import load, store
 from flatout.runtime.kernel_helpers import narrow
 
 
@@ -163,10 +164,11 @@ def _scan_tile(
     _, at, mask = _locate(rows, steps, slots, operation, RAGGED, AT_EDGE)
     dtype: tl.constexpr = rows[1].dtype.element_ty
     results, positions = decode(states, dtype, operation.coding, operation.lowest_wins)
+    FASTEST: tl.constexpr = GROUP if steps.leads[1] else LANE
     if operation.coding != "match":
-        tl.store(rows[1] + at, narrow(results, dtype), mask, eviction_policy=EVICTION)
+        store(rows[1] + at, narrow(results, dtype), mask, FASTEST, EVICTION)
     if operation.coding == "match" or operation.coding == "pair":
-        tl.store(rows[2] + at, positions, mask, eviction_policy=EVICTION)
+        store(rows[2] + at, positions, mask, FASTEST, EVICTION)
     return last(last(states, ITEM), GROUP)
 
 
@@ -201,7 +203,7 @@ def _load(
     EVICTION: tl.constexpr,
 ) -> tl.tensor:
     at, _, mask = _locate(rows, steps, slots, operation, RAGGED, AT_EDGE)
-    return tl.load(rows[0] + at, mask, eviction_policy=EVICTION)
+    return load(rows[0] + at, mask, GROUP if steps.leads[0] else LANE, EVICTION=EVICTION)
 
 
 @triton.jit
@@ -216,7 +218,8 @@ def _states(
 ) -> tl.tensor:
     _, at, mask = _locate(rows, steps, slots, operation, RAGGED, AT_EDGE)
     positions, target_ptrs = slots - rows[3], rows[1] + at
-    states = encode(values, positions, target_ptrs, mask, operation.coding, operation.lowest_wins)
+    FASTEST: tl.constexpr = GROUP if steps.leads[1] else LANE
+    states = encode(values, positions, target_ptrs, mask, operation, FASTEST)
     states = states.to(operation.state_dtype)
     # What lies past the end needs no masking, since it reaches no total that is used.
     if RAGGED:

@@ -81,7 +81,7 @@ class ScanPlan:
                 scan_kernel,
                 (spans * lane_blocks,),
                 steps=axis([step], 2, lanes),
-                lanes=axis(lanes, 2, [step]),
+                lanes=axis(lanes, 2),
                 span_steps=span_steps,
                 spans=spans,
                 lane_blocks=lane_blocks,

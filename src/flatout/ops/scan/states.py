@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from flatout.ops.values import ranks, rounded_to, to_arithmetic
+from flatout.runtime.coalescing import load
 
 
 class Operation(NamedTuple):
@@ -29,20 +30,22 @@ def encode(
     positions: tl.tensor,
     target_ptrs: tl.tensor,
     mask: tl.tensor,
-    CODING: tl.constexpr,
-    LOWEST_WINS: tl.constexpr,
+    operation: Operation,
+    FASTEST: tl.constexpr,
 ) -> tl.tensor:
     """The states of single elements.
 
     Pairs too wide to pack take two scans: "rank" finds the extremes, and "match" then finds the
     latest position at which the input equalled them.
     """
+    CODING: tl.constexpr = operation.coding
+    LOWEST_WINS: tl.constexpr = operation.lowest_wins
     if CODING == "value":
         state = rounded_to(values, target_ptrs.dtype.element_ty)
     elif CODING == "rank":
         state = ranks(to_arithmetic(values), LOWEST_WINS).to(tl.int64)
     elif CODING == "match":
-        wide, extremes = to_arithmetic(values), to_arithmetic(tl.load(target_ptrs, mask))
+        wide, extremes = to_arithmetic(values), to_arithmetic(load(target_ptrs, mask, FASTEST))
         state = tl.where((wide == extremes) | (wide != wide), positions, 0).to(tl.int64)
     else:
         wide = to_arithmetic(values)
