@@ -16,6 +16,7 @@ import sys
 import threading
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from flatout.runtime.device import is_capturing, synchronize
 
@@ -64,7 +65,7 @@ def fault_log(device: torch.device) -> torch.Tensor:
 
 def raise_pending_fault() -> None:
     """Raise `IndexError`, once, for a bad index that a kernel has found by now."""
-    if _words[0] and (message := _take_fault()):
+    if not is_dynamo_compiling() and _words[0] and (message := _take_fault()):
         raise IndexError(message)
 
 
@@ -72,7 +73,11 @@ def _take_fault() -> str | None:
     if not any(map(is_capturing, _devices)):
         # Let the faulty kernel end, or it would report again for an innocent call.
         for device in tuple(_devices):
-            synchronize(device)
+            try:
+                synchronize(device)
+            except RuntimeError:  # A kernel that has reported may go on to assert.
+                if not _words[0]:
+                    raise
     with _lock:
         site, _words[0] = _words[0], 0
     if not site:
