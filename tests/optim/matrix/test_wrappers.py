@@ -118,12 +118,57 @@ def test_each_group_has_a_ball_that_can_change_and_is_saved():
     assert relative_error(flattened(params), start - 4e-3 * (uphill - 1) ** 3) < 1e-12
 
 
+def test_a_checkpoint_brings_the_meaning_of_its_ball():
+    params = make_params(SHAPES, "cpu")
+    twins = copy.deepcopy(params)
+    first = optim.SAMWrapper(params, torch.optim.SGD, 0.3, adaptive=True, normalize=False)
+    resumed = optim.SAMWrapper(twins, torch.optim.SGD)
+    resumed.load_state_dict(first.state_dict())
+    first.step(quartic(params))
+    resumed.step(quartic(twins))
+    assert torch.equal(flattened(twins), flattened(params))
+
+
+@pytest.mark.parametrize("make", [split, sam])
+def test_a_change_of_the_state_reaches_the_inner_optimizers(make):
+    params = make_params(SHAPES, "cpu")
+    optimizer = make(params)
+    optimizer.step(quartic(params))
+    optimizer.state[params[1]] = entry = dict(optimizer.state[params[1]])
+    assert optimizer.optimizers[-1].state[params[1]] is entry
+    optimizer.state.clear()
+    assert optimizer.state.get(params[0]) is None
+    assert not any(inner.state for inner in optimizer.optimizers)
+
+
+@pytest.mark.parametrize("make", [split, sam])
+def test_weights_that_are_loaded_in_mid_run_are_kept(make):
+    params = make_params(SHAPES, "cpu")
+    optimizer = make(params)
+    optimizer.step(quartic(params))
+    params[0].data.fill_(3)
+    params[1].data = torch.full_like(params[1], 3)
+    optimizer.step(quartic(params))
+    assert (flattened(params) - 3).abs().max() < 0.2
+
+
 def test_sam_puts_the_weights_back_if_the_closure_fails():
     params = make_params(SHAPES, "cpu")
     start, outcomes = flattened(params), iter([quartic(params), lambda: 1 / 0])
     with pytest.raises(ZeroDivisionError):
         sam(params).step(lambda: next(outcomes)())
     assert torch.equal(flattened(params), start)
+
+
+def test_a_closure_that_runs_twice_leaves_the_other_optimizers_one_gradient():
+    params = make_params(SHAPES, "cpu")
+    expected = params[1] - 0.4 * (params[1] - 1) ** 3
+    specs = [
+        {"params": params[:1], "optimizer": optim.SAMWrapper},
+        {"params": params[1:], "optimizer": torch.optim.SGD, "lr": 0.1},
+    ]
+    optim.SplitOpt(specs).step(quartic(params))
+    assert relative_error(params[1], expected) < 1e-6
 
 
 def test_grad_scaler_skips_a_split_step_that_overflows():

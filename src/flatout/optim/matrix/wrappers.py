@@ -1,7 +1,7 @@
 """Optimizers that drive other optimizers, and that torch's schedulers take for their own."""
 
-from collections import ChainMap, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, Self
 
 import torch
@@ -10,10 +10,48 @@ from torch.optim.optimizer import ParamsT
 
 from flatout.optim.classic import AdamW
 from flatout.optim.engine.shards import add_over_shards, local, local_like, sharding_of
-from flatout.runtime.checks import check_number
+from flatout.runtime.checks import check_choice, check_number
+from flatout.runtime.faults import raise_pending_fault
 
 Closure = Callable[[], Any]
 Factory = Callable[..., torch.optim.Optimizer]
+
+_ASCENT = ("adaptive", "normalize")  # They say what `ball` means, so a checkpoint has them.
+
+
+class _JointState(MutableMapping[Tensor, Any]):
+    """Several optimizers' `state` as one. A change reaches the optimizer of that parameter."""
+
+    def __init__(self, optimizers: list[torch.optim.Optimizer]) -> None:
+        self._optimizers = optimizers
+
+    def __getitem__(self, param: Tensor) -> Any:
+        return self._holder(param)[param]
+
+    def __setitem__(self, param: Tensor, entry: Any) -> None:
+        self._holder(param)[param] = entry
+
+    def __delitem__(self, param: Tensor) -> None:
+        del self._holder(param)[param]
+
+    def __contains__(self, param: object) -> bool:
+        return any(param in optimizer.state for optimizer in self._optimizers)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (param for optimizer in self._optimizers for param in optimizer.state)
+
+    def __len__(self) -> int:
+        return sum(len(optimizer.state) for optimizer in self._optimizers)
+
+    def get(self, param: Tensor, default: Any = None) -> Any:
+        return self[param] if param in self else default  # noqa: SIM401 - a look-up would add it.
+
+    def _holder(self, param: Tensor) -> MutableMapping[Tensor, Any]:
+        for optimizer in self._optimizers:
+            groups = optimizer.param_groups
+            if param in optimizer.state or any(x is param for g in groups for x in g["params"]):
+                return optimizer.state
+        raise KeyError(param)
 
 
 class _Wrapper(torch.optim.Optimizer):
@@ -38,8 +76,8 @@ class _Wrapper(torch.optim.Optimizer):
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 
     @property
-    def state(self) -> Mapping[Tensor, Any]:  # type: ignore[override]
-        return ChainMap(*(dict(optimizer.state) for optimizer in self.optimizers))
+    def state(self) -> MutableMapping[Tensor, Any]:  # type: ignore[override]
+        return _JointState(self.optimizers)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for optimizer in self.optimizers:
@@ -92,8 +130,12 @@ class SplitOpt(_Wrapper):
 
     def step(self, closure: Closure | None = None) -> Any:
         """Step each optimizer in order. The first one evaluates `closure`."""
+        raise_pending_fault()
         first, *others = self.optimizers
-        loss = first.step() if closure is None else first.step(closure)
+        if closure is None:
+            loss = first.step()
+        else:
+            loss = first.step(_clearing(others, closure) if _needs_closure(first) else closure)
         for optimizer in others:
             optimizer.step()
         return loss
@@ -176,6 +218,7 @@ class SAMWrapper(_Wrapper):
         """Evaluate `closure` here and uphill, step from here, and return the loss uphill."""
         if closure is None:
             raise ValueError("closure is None; SAM needs one that calls backward, to run it twice")
+        raise_pending_fault()
         self.zero_grad()
         with torch.enable_grad():
             closure()
@@ -218,7 +261,8 @@ class SAMWrapper(_Wrapper):
         return moves
 
     def state_dict(self) -> dict[str, Any]:
-        return {"wrapped": self.wrapped_optimizer.state_dict()}
+        ascent = {name: self.defaults[name] for name in _ASCENT}
+        return {"wrapped": self.wrapped_optimizer.state_dict(), **ascent}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         _check_mapping(state_dict)
@@ -227,7 +271,11 @@ class SAMWrapper(_Wrapper):
             raise ValueError("state_dict must have the optimizer's checkpoint under 'wrapped'")
         for group in _saved_groups(saved):
             check_number("ball", group.get("ball"), at_least=0)
+        ascent = {name: state_dict[name] for name in _ASCENT if name in state_dict}
+        for name, value in ascent.items():
+            check_choice(name, value, (False, True))
         self.wrapped_optimizer.load_state_dict(saved)
+        self.defaults |= ascent
 
 
 def _saved_groups(saved: Mapping[str, Any]) -> list[Any]:
@@ -252,6 +300,17 @@ def _balls_and_groups(
     if not balls:
         raise ValueError("params is empty; it needs at least one parameter")
     return balls, groups
+
+
+def _clearing(optimizers: list[torch.optim.Optimizer], closure: Closure) -> Closure:
+    """An optimizer that runs the closure twice clears only its own gradients in between."""
+
+    def afresh() -> Any:
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+        return closure()
+
+    return afresh
 
 
 def _needs_closure(optimizer: torch.optim.Optimizer) -> bool:
