@@ -47,14 +47,20 @@ def test_low_rank_inputs_stay_bounded(kernels, device, coefficients, rank):
     assert (torch.linalg.matrix_norm(result, 2) < 1.25).all()
 
 
-def test_scale_does_not_matter_until_eps(backend, device):
+def test_scale_does_not_matter(backend, device):
+    """From subnormal entries to a norm that fp32 cannot hold."""
     x = torch.randn(16, 24, device=device)
-    scales = torch.tensor([1e-5, 1e15, 1e36, 1e-20, 0], device=device)
-    result = orthogonalize(x * scales[:, None, None])
-    for large in result[:3]:
-        assert relative_error(large, through_singular_values(x)) < HALF_PRECISION_ERROR
-    assert result[3].abs().max() < 1e-8
-    assert not result[4].any()
+    scales = torch.tensor([1e-40, 1e-20, 1e-10, 1e15, 5e37, 0], device=device)
+    *results, zeros = orthogonalize(x * scales[:, None, None])
+    for result in results:
+        assert relative_error(result, through_singular_values(x)) < HALF_PRECISION_ERROR
+    assert not zeros.any()
+
+
+def test_a_matrix_under_eps_is_divided_by_eps(backend, device):
+    x = torch.randn(4, 6, device=device)
+    result = orthogonalize(x * 1e-9, coefficients=(1, 0, 0), steps=1, eps=1e-7)
+    assert relative_error(result, x / 100) < HALF_PRECISION_ERROR
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

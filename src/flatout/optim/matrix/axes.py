@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from flatout.optim.matrix.products import Triangle, product
-from flatout.runtime.precision import working_dtype
+from flatout.runtime.precision import wide_dtype, working_dtype
 
 # A Gram matrix of one tile gets a single program, so a long sum is cut into this many elements.
 _SUM_LENGTH = 4096
@@ -66,7 +66,8 @@ def balance(factors: Iterable[Tensor]) -> None:
     factors = list(factors)
     if len(factors) < 2:
         return
-    logarithms = torch.stack([largest_entry(factor).double() for factor in factors]).log()
+    wide = wide_dtype(factors[0].device)
+    logarithms = torch.stack([largest_entry(factor).to(wide) for factor in factors]).log()
     for factor, scale in zip(factors, (logarithms.mean(0) - logarithms).exp(), strict=True):
         factor.flatten(1).mul_(scale.to(working_dtype(factor.dtype))[:, None])
 

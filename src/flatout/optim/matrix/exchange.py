@@ -51,6 +51,19 @@ def distribute(parcels: Sequence[Parcel], group: dist.ProcessGroup) -> None:
             _broadcast([parcel.part for parcel in alike if parcel.owner == owner], owner, group)
 
 
+def total(terms: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """The sum of all ranks' `terms`."""
+    message = terms.to(_carrier(terms, group), copy=True)
+    dist.all_reduce(message, group=group)
+    return message.to(terms.device)
+
+
+def _carrier(tensor: Tensor, group: dist.ProcessGroup) -> torch.device:
+    """Where a message must lie: FSDP may offload shards to the CPU, and NCCL takes none there."""
+    types = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    return tensor.device if tensor.device.type in types else torch.device(types[0])
+
+
 def _by_kind(parcels: Iterable[Parcel]) -> Iterable[list[Parcel]]:
     kinds = defaultdict(list)
     for parcel in parcels:
@@ -75,16 +88,18 @@ def _all_to_all(
         [sum(map(Tensor.numel, each)) for each in side] for side in (sources, targets)
     )
     outbox = torch.cat([like.new_empty(0), *(x.reshape(-1) for each in sources for x in each)])
-    inbox = like.new_empty(sum(received))
+    outbox = outbox.to(_carrier(like, group))
+    inbox = outbox.new_empty(sum(received))
     dist.all_to_all_single(inbox, outbox, received, sent, group=group)
     _unpack(inbox, [target for each in targets for target in each])
 
 
 def _broadcast(replicas: list[Tensor], owner: int, group: dist.ProcessGroup) -> None:
+    device = _carrier(replicas[0], group)
     if owner == group.rank():
-        message = torch.cat([replica.reshape(-1) for replica in replicas])
+        message = torch.cat([replica.reshape(-1) for replica in replicas]).to(device)
     else:
-        message = replicas[0].new_empty(sum(map(Tensor.numel, replicas)))
+        message = replicas[0].new_empty(sum(map(Tensor.numel, replicas)), device=device)
     dist.broadcast(message, group=group, group_src=owner)
     if owner != group.rank():
         _unpack(message, replicas)
@@ -92,7 +107,7 @@ def _broadcast(replicas: list[Tensor], owner: int, group: dist.ProcessGroup) -> 
 
 def _unpack(message: Tensor, targets: list[Tensor]) -> None:
     if targets:
-        pieces = message.split([target.numel() for target in targets])
+        pieces = message.to(targets[0].device).split([target.numel() for target in targets])
         torch._foreach_copy_(
             targets, [x.view(t.shape) for x, t in zip(pieces, targets, strict=True)]
         )

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from flatout.optim.matrix.products import product
 from flatout.runtime.backend import use_kernel
+from flatout.runtime.device import device_facts
 from flatout.runtime.integers import ceil_div, round_up
 from flatout.runtime.launch import Launch
+from flatout.runtime.precision import wide_dtype
 
 _BLOCK = 64
 _LEAST_SPAN = 4
@@ -36,7 +38,7 @@ def eigenbasis(stack: Tensor) -> Tensor:
 def _eigenvectors(matrix: Tensor) -> Tensor:
     largest = matrix.abs().max()
     if 0 < largest.item() < float("inf"):
-        for dtype in dict.fromkeys((matrix.dtype, torch.float64)):
+        for dtype in dict.fromkeys((matrix.dtype, wide_dtype(matrix.device))):
             try:
                 vectors = torch.linalg.eigh(matrix.to(dtype) / largest).eigenvectors
             except torch.linalg.LinAlgError:
@@ -53,7 +55,7 @@ def orthonormalize(stack: Tensor) -> tuple[Tensor, Tensor]:
     repeats shifted Cholesky QR until each matrix is orthogonal. The device decides that: a later
     pass's kernels return at once for a matrix that is done.
     """
-    if not use_kernel(stack):
+    if not use_kernel(stack, tensor_cores=True):
         basis, triangle = torch.linalg.qr(stack)
         basis *= torch.where(triangle.diagonal(dim1=1, dim2=2) < 0, -1, 1)[:, None]
         return basis, basis.isfinite().all(dim=(1, 2))
@@ -64,7 +66,7 @@ def orthonormalize(stack: Tensor) -> tuple[Tensor, Tensor]:
     diagonal = gram.diagonal(dim1=1, dim2=2)
     active, row_squares = stack.new_ones(count), stack.new_empty(padded.shape[:2])
     shift = stack.new_full((count, 1), _SHIFT)
-    launch, blocks = _launch("inverse_cholesky_kernel"), padded.shape[1] // _BLOCK
+    launch, blocks = _launch("inverse_cholesky_kernel", stack.device), padded.shape[1] // _BLOCK
     for attempt in range(_PASSES):
         if attempt:
             _reset_padding(padded, side)
@@ -86,7 +88,7 @@ def orthonormalize(stack: Tensor) -> tuple[Tensor, Tensor]:
 def invert_upper(stack: Tensor) -> Tensor:
     """The inverses of upper triangular matrices. Read only the result's upper triangle."""
     count, side, _ = stack.shape
-    if not use_kernel(stack):
+    if not use_kernel(stack, tensor_cores=True):
         identity = torch.eye(side, dtype=stack.dtype, device=stack.device)
         return torch.linalg.solve_triangular(stack, identity, upper=True)
     padded = _padded(stack)
@@ -97,8 +99,9 @@ def invert_upper(stack: Tensor) -> Tensor:
     edges = [*range(0, side, span * _BLOCK), side]
     for square in itertools.starmap(slice, itertools.pairwise(edges)):
         inverse[:, square, square] = stack[:, square, square].mT
-    _launch("invert_diagonal_blocks_kernel")(padded, padded.shape[1], grid=(count, blocks))
-    _launch("invert_rows_kernel")(padded, padded.shape[1], span, grid=(count, blocks))
+    grid = (count, blocks)
+    _launch("invert_diagonal_blocks_kernel", stack.device)(padded, padded.shape[1], grid=grid)
+    _launch("invert_rows_kernel", stack.device)(padded, padded.shape[1], span, grid=grid)
     _join_inverses(stack, inverse, edges)
     return inverse
 
@@ -131,8 +134,11 @@ def _reset_padding(padded: Tensor, side: int) -> None:
 
 
 @functools.cache
-def _launch(name: str) -> Launch:
+def _launch(name: str, device: torch.device) -> Launch:
     from flatout.optim.matrix import triangular_kernels
 
     kernel = getattr(triangular_kernels, name)
-    return Launch(kernel, BLOCK=_BLOCK, PRECISION="tf32x3", num_warps=4, num_stages=3)
+    card = device_facts(device)
+    precision = "tf32x3" if card.is_nvidia else "ieee"
+    stages = 3 if card.shared_memory_bytes > 64 << 10 else 1
+    return Launch(kernel, BLOCK=_BLOCK, PRECISION=precision, num_warps=4, num_stages=stages)

@@ -148,7 +148,7 @@ def _bounded_rate(curvature: Tensor, bound: Tensor, settings: FitSettings) -> Te
     """The step size under a slowly falling bound on the curvature; zero after an overflow."""
     # The lower limit stops Q growing on zero gradients while its square is still finite.
     usable = curvature.isfinite() & (curvature > torch.finfo(curvature.dtype).tiny ** 0.5)
-    latest = curvature.double()
+    latest = curvature.to(bound.dtype)
     raised = latest.maximum(latest.lerp(bound, settings.bound_beta))
     torch.where(usable, raised, bound, out=bound)
     return torch.where(usable, settings.rate / bound, 0).to(curvature.dtype)

@@ -14,7 +14,7 @@ from flatout.optim.matrix.low_rank import LowRank
 from flatout.optim.matrix.preconditioner import Group, advance, check_state
 from flatout.optim.matrix.psgd_stages import averaged, hessian_pair, initial_scale
 from flatout.optim.matrix.schedules import fit_probability
-from flatout.runtime.precision import without_autocast
+from flatout.runtime.precision import wide_dtype, without_autocast
 
 _DAMPENING = 1e-9
 _NAMES = ("u", "w", "d")
@@ -88,7 +88,7 @@ def _joined_state(stack: Stack, draws: probes.Draws) -> tuple[LowRank, Tensor | 
         if name == "fit_total":
             return torch.zeros((), device=stack.device)
         if name == "d":
-            return torch.as_tensor(initial_scale(stack, member), dtype=torch.float64)
+            return torch.as_tensor(initial_scale(stack, member), dtype=wide_dtype(stack.device))
         seeds = draws.seeds[member : member + 1]
         # Probes count up from 1, so these two draws are none of theirs.
         own = probes.Draws(seeds, torch.full_like(seeds, -1 - _NAMES.index(name)))

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from flatout.optim.matrix.products import normalized, product
 from flatout.runtime.checks import FLOATS, check_choice, check_integer, check_number, check_tensor
+from flatout.runtime.faults import raise_pending_fault
 from flatout.runtime.precision import without_autocast
 
 Quintic = tuple[float, float, float]
@@ -50,7 +51,7 @@ _GRAM_ASPECT = 1.25
 
 
 def orthogonalize(
-    x: Tensor, *, coefficients: Coefficients = "jordan", steps: int = 5, eps: float = 1e-7
+    x: Tensor, *, coefficients: Coefficients = "jordan", steps: int = 5, eps: float | None = None
 ) -> Tensor:
     """Approximate the polar factor `U·V'` of each matrix `U·S·V'` in `x`.
 
@@ -63,7 +64,8 @@ def orthogonalize(
             (arXiv 2505.16932); or `(a, b, c)`; or one such triple for each step. Steps past the
             end of a list repeat its last triple.
         steps: How many polynomials to apply.
-        eps: The least divisor, which keeps a zero matrix at zero.
+        eps: The least divisor. Without one, the result does not depend on a matrix's scale.
+            Zeros give zeros either way.
 
     Returns:
         A contiguous tensor with the shape and dtype of `x`.
@@ -71,11 +73,13 @@ def orthogonalize(
     check_tensor("x", x, dtypes=FLOATS)
     if x.ndim < 2:
         raise ValueError(f"x has shape {tuple(x.shape)}; it must have at least two dimensions")
-    check_number("eps", eps, above=0)
+    if eps is not None:
+        check_number("eps", eps, above=0)
+    floor = 0.0 if eps is None else eps
     quintics = schedule(coefficients, steps)
     if torch.compiler.is_compiling():
-        return _orthogonalize_op(x.detach(), [term for step in quintics for term in step], eps)
-    return _orthogonalized(x.detach(), quintics, eps)
+        return _orthogonalize_op(x.detach(), [term for step in quintics for term in step], floor)
+    return _orthogonalized(x.detach(), quintics, floor)
 
 
 def schedule(coefficients: Coefficients, steps: int, prefix: str = "") -> tuple[Quintic, ...]:
@@ -155,6 +159,7 @@ def _runs(quintics: tuple[Quintic, ...], gram_form: bool) -> list[list[Quintic]]
 
 
 def _orthogonalized(x: Tensor, quintics: Sequence[Quintic], eps: float) -> Tensor:
+    raise_pending_fault()
     out = x.new_empty(x.shape)
     if x.numel():
         matrix = x.shape[-2:]

@@ -14,20 +14,28 @@ from flatout.optim.matrix.schedules import Probability, advanced
 from flatout.optim.matrix.workspace import MatrixStage
 from flatout.runtime.checks import check_integer, check_number
 from flatout.runtime.device import is_capturing
+from flatout.runtime.precision import wide_dtype
 
 Group = dict[str, Any]
 
 
 class Entry(NamedTuple):
-    """One tensor of a block's state. Without a dtype it has that of the arithmetic."""
+    """One tensor of a block's state.
+
+    Without a dtype it has that of the arithmetic, or if it is `wide`, the device's widest.
+    """
 
     name: str
     axis: int | None
     shape: Shape
     dtype: torch.dtype | None = None
+    wide: bool = False
 
     def key(self, region: int) -> str:
         return f"{self.name}.{region}" + ("" if self.axis is None else f".{self.axis}")
+
+    def dtype_in(self, stack: Stack) -> torch.dtype:
+        return self.dtype or (wide_dtype(stack.device) if self.wide else stack.dtype)
 
 
 @dataclass(eq=False)
@@ -75,7 +83,7 @@ class Preconditioner(MatrixStage):
             for index, region in enumerate(self.regions(stack.shape[1:], stack.group)):
                 tensors = {
                     (entry.name, entry.axis): stack.state(
-                        entry.key(index), (region.count, *entry.shape), entry.dtype or stack.dtype
+                        entry.key(index), (region.count, *entry.shape), entry.dtype_in(stack)
                     ).flatten(0, 1)
                     for entry in self.entries(region.shape, stack.group)
                 }

@@ -193,10 +193,10 @@ def split_kernel(
 
 @triton.jit
 def _safe_norm(values: tl.tensor) -> tl.tensor:
-    """The Euclidean norm, also where the squares would overflow or vanish."""
+    """The Euclidean norm in float64, also where fp32 squares would overflow or vanish."""
     largest = tl.maximum(tl.max(tl.abs(values)), 1e-37)
     scaled = values * (0.25 / (0.25 * largest))
-    return largest * tl.sqrt(tl.sum(scaled * scaled))
+    return largest.to(tl.float64) * tl.sqrt(tl.sum(scaled * scaled)).to(tl.float64)
 
 
 @triton.jit
@@ -214,7 +214,7 @@ def tile_norms_kernel(
     column = (side + tl.arange(0, BLOCK_COLUMNS)[None, :]).to(tl.int64)
     source_ptr += matrix * strides[0] + row * strides[1] + column * strides[2]
     value = tl.load(source_ptr, (row < rows) & (column < columns), other=0.0)
-    tl.store(norms_ptr + tl.program_id(0), _safe_norm(value.to(tl.float32)).to(tl.float64))
+    tl.store(norms_ptr + tl.program_id(0), _safe_norm(value.to(tl.float32)))
 
 
 @triton.jit
@@ -236,7 +236,9 @@ def normalize_kernel(
     column = (side + tl.arange(0, BLOCK_COLUMNS)[None, :]).to(tl.int64)
     source_ptr += matrix * strides[0] + row * strides[1] + column * strides[2]
     value = tl.load(source_ptr, (row < rows) & (column < columns), other=0.0)
-    norm = tl.maximum(tl.load(norms_ptr + matrix).to(tl.float32), eps)
-    result = narrow(value.to(tl.float32) * (1.0 / norm), out_ptr.dtype.element_ty)
+    norm = tl.maximum(tl.load(norms_ptr + matrix), eps)
+    # The norm and its inverse may lie outside fp32's range. Their roots do not.
+    root = 1.0 / tl.sqrt(tl.where(norm > 0, norm, 1.0)).to(tl.float32)
+    result = narrow(value.to(tl.float32) * root * root, out_ptr.dtype.element_ty)
     inside = (row < rows) & (column < pitch)
     tl.store(out_ptr + (matrix * rows + row) * pitch + column, result, inside)

@@ -76,7 +76,7 @@ def product(
     columns = right.shape[2]
     if out is None:
         out = empty_padded(left, rows, columns)
-    if not use_kernel(left) or _is_sliver(left, columns):
+    if not use_kernel(left, tensor_cores=True) or _is_sliver(left, columns):
         result = alpha * (_masked(left, triangles[0]) @ _masked(right, triangles[1]))
         if weights is not None:
             result *= weights[:, None, None]
@@ -146,12 +146,17 @@ def empty_padded(like: Tensor, rows: int, columns: int) -> Tensor:
 
 
 def normalized(stack: Tensor, eps: float) -> Tensor:
-    """Each matrix over its Frobenius norm or `eps`, whichever is more: fp16 on the kernel path."""
-    if not use_kernel(stack):
+    """Each matrix over its Frobenius norm or `eps`, whichever is more: fp16 on the kernel path.
+
+    A matrix of zeros stays one, also if `eps` is 0.
+    """
+    if not use_kernel(stack, tensor_cores=True):
         wide = stack.to(working_dtype(stack.dtype))
-        largest = wide.abs().amax((1, 2), keepdim=True).clamp_min(torch.finfo(wide.dtype).tiny)
+        tiny = torch.finfo(wide.dtype).tiny
+        largest = wide.abs().amax((1, 2), keepdim=True).clamp_min(tiny)
         wide = wide / largest
-        return wide / torch.linalg.matrix_norm(wide, keepdim=True).maximum(eps / largest)
+        norm = torch.linalg.matrix_norm(wide, keepdim=True)
+        return wide / norm.maximum(eps / largest).clamp_min(tiny)
 
     count, rows, columns = stack.shape
     tiles = ceil_div(rows, _NORM_BLOCK["BLOCK_ROWS"])
@@ -209,7 +214,8 @@ def _tiling(device: torch.device) -> Tiling:
     # Two programs share a multiprocessor, so that one's epilogue hides behind the other's products.
     stages = 3 if facts.shared_memory_bytes > 128 << 10 else 2
     # Without bulk copies, four warps have too few registers for their addresses.
-    return Tiling(block=128, depth=64, warps=4 if facts.capability >= (9, 0) else 8, stages=stages)
+    warps = 4 if facts.is_nvidia and facts.capability >= (9, 0) else 8
+    return Tiling(block=128, depth=64, warps=warps, stages=stages)
 
 
 @functools.cache

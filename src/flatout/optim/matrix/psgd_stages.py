@@ -17,6 +17,7 @@ from flatout.optim.matrix.preconditioner import Blocks, Entry, Group, Preconditi
 from flatout.optim.matrix.schedules import Probability, fit_probability
 from flatout.optim.matrix.soap_stages import Rotation
 from flatout.optim.matrix.workspace import buffer, replay
+from flatout.runtime.precision import wide_dtype
 
 _VANISHING_GRADIENT = 1e-8
 
@@ -37,8 +38,8 @@ class Fit(NamedTuple):
 
 
 def fourth_powers(sample: Tensor) -> Tensor:
-    """Their sum, in float64."""
-    return torch.linalg.vector_norm(sample, 4, dtype=torch.float64) ** 4
+    """Their sum, in the device's widest dtype."""
+    return torch.linalg.vector_norm(sample, 4, dtype=wide_dtype(sample.device)) ** 4
 
 
 def initial_scale(stack: Stack, member: int) -> Tensor | float:
@@ -92,7 +93,7 @@ class KroneckerFactors(Preconditioner):
             group["min_ndim_triangular"],
             group["memory_save_mode"],
         )
-        entries = [Entry("bound", None, (len(block),), torch.float64)]
+        entries = [Entry("bound", None, (len(block),), wide=True)]
         for axis, side in enumerate(block):
             if axis in diagonal:
                 entries.append(Entry("q", axis, (side,)))

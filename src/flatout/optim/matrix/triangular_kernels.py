@@ -35,7 +35,9 @@ def _substitute(
         solved = tl.load(_block(matrix_ptr, side, row, inner, BLOCK))
         factor = tl.load(_block(matrix_ptr, side, column, inner, BLOCK))
         known = tl.dot(solved, factor.T, known, input_precision=PRECISION)
-    remainder = tl.load(target, mask=row > column, other=0.0) - known
+    # Triton 3.9's interpreter refuses a mask that is made by comparing two scalars.
+    is_below = tl.full((BLOCK, BLOCK), row, tl.int32) > column
+    remainder = tl.load(target, mask=is_below, other=0.0) - known
     inverse = tl.load(_block(matrix_ptr, side, column, column, BLOCK))
     result = tl.dot(remainder, inverse, input_precision=PRECISION)
     tl.store(target, result)

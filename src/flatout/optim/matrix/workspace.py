@@ -92,8 +92,8 @@ def _workspace(stack: Stack) -> _Workspace | None:
     device = stack.device
     if device.type != "cuda" or not stack.group.get("cuda_graphs") or is_capturing(device):
         return None
-    if not use_kernel(stack.params[0]):  # The reference's factorisations cannot be captured.
-        return None
+    if not use_kernel(stack.params[0], tensor_cores=True):
+        return None  # The reference's factorisations cannot be captured.
     key = (device, stream_id(device), threading.get_ident())
     workspace = _workspaces.get(key)
     if workspace is None:
