@@ -58,6 +58,8 @@ def movement(library, name, shapes, now, *, steps=7, missing=(), **settings):
     if name in PSGDS:
         settings["q_dtype"] = "float64"
     optimizer = getattr(library, name)(params, storage_dtype="float64", **settings)
+    if library is ours and name == "Scion":  # HeavyBall's first step does this unasked.
+        optimizer.initialize_weights()
     for now["step"] in range(steps):
         for param in params:
             param.grad = draw(param.shape) * 0.3

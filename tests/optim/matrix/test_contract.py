@@ -19,6 +19,7 @@ def classes(names):
 
 
 class MatrixContract(OptimizerContract):
+    idle_steps = 40  # test_preconditioners.py has longer pauses.
     storages = (
         *OptimizerContract.storages[:2],
         (torch.bfloat16, {"param_ecc": "bf16+8", "ecc": "bf16+8"}),
@@ -37,11 +38,6 @@ class TestMuonFamily(MatrixContract):
     @pytest.fixture(params=classes(MUONS))
     def make(self, request):
         return functools.partial(request.param, lr=0.1, weight_decay=0, matrix_view="flatten")
-
-    def test_follows_a_scheduler_with_a_float_or_a_tensor_lr(self, make, device):
-        # The preset Scion first overwrites the weights, beside which small steps would not show.
-        long_steps = functools.partial(make, lr=1.0)
-        super().test_follows_a_scheduler_with_a_float_or_a_tensor_lr(long_steps, device)
 
 
 class TestPreconditioned(MatrixContract):

@@ -1,12 +1,20 @@
 import copy
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
-from flatout import optim
+from flatout import embedding, optim
+from flatout.compat import heavyball
 from support.accuracy import relative_error
-from support.matrix_problems import make_params, moved, take_steps, through_singular_values
+from support.matrix_problems import (
+    flattened,
+    make_params,
+    moved,
+    take_steps,
+    through_singular_values,
+)
 
 SHAPES = [(24, 40), (24, 40), (40, 8)]
 BF16_ITERATION = 4e-2
@@ -106,10 +114,10 @@ def roles(optimizer):
 def test_the_usual_set_up_from_a_model():
     outer, vector = (False, 3e-4, 0.1, None), (False, 3e-4, 0, None)
     assert roles(optim.MuonAdamW.from_model(Model(), 0.02, adamw_lr=3e-4)) == {
-        "hidden.weight": (True, 0.02, 0.1, None),
+        **dict.fromkeys(("hidden.weight", "frozen.weight"), (True, 0.02, 0.1, None)),
         "stem.weight": (True, 0.02, 0.1, "flatten"),
         **dict.fromkeys(("position_embedding", "words.weight", "head.weight"), outer),
-        **dict.fromkeys(("gain", "hidden.bias"), vector),
+        **dict.fromkeys(("gain", "hidden.bias", "frozen.bias"), vector),
     }
 
 
@@ -125,6 +133,97 @@ def test_a_set_up_with_a_named_head_and_experts():
         assert roles(optim.MuonAdamW.from_model(model, exclude=alone, matrix_view="batch")) == found
     with pytest.raises(ValueError, match="not the model's"):
         optim.MuonAdamW.from_model(model, exclude=[nn.Linear(2, 2)])
+
+
+def test_a_layer_that_is_unfrozen_after_the_set_up_trains(device):
+    model = Model().to(device)
+    model.codes = nn.Parameter(torch.zeros(8, 8, dtype=torch.uint8), requires_grad=False)
+    optimizer, frozen = optim.MuonAdamW.from_model(model), list(model.frozen.parameters())
+    for trains in (False, True):
+        before = copy.deepcopy(frozen)
+        model.frozen.requires_grad_(trains)
+        model.hidden(model.frozen(torch.ones(8, device=device))).sum().backward()
+        optimizer.step()
+        assert [(new != old).any() for new, old in zip(frozen, before, strict=True)] == [trains] * 2
+
+
+def test_frozen_experts_need_a_view_only_once_they_train():
+    model = Model()
+    model.experts = nn.Parameter(torch.zeros(2, 8, 8), requires_grad=False)
+    optimizer, hidden = optim.MuonAdamW.from_model(model), model.hidden.weight
+    take_steps(optimizer, [hidden], 1)
+    before = hidden.clone()
+    with pytest.raises(ValueError, match="matrix_view"):
+        take_steps(optimizer, [hidden, model.experts.requires_grad_()], 1)
+    assert torch.equal(hidden, before)
+    optimizer.param_groups[0]["matrix_view"] = "batch"
+    optimizer.step()
+    assert model.experts.any()
+
+
+def test_a_stored_checkpoint_that_left_out_frozen_layers_continues():
+    path = Path(__file__).parents[2] / "fixtures" / "matrix" / "frozen-1.pt"
+    stored, model = torch.load(path, weights_only=True), Model()
+    model.stem.requires_grad_(False)  # All of one group.
+    model.load_state_dict(stored["weights"])
+    optimizer = optim.MuonAdamW.from_model(model)
+    optimizer.load_state_dict(stored["checkpoint"])
+    params = [param for param in model.parameters() if param.requires_grad]
+    start = flattened(params)
+    take_steps(optimizer, params, 2, seed=2)
+    assert relative_error(flattened(params) - start, stored["movement"]) < 1e-4
+    with pytest.raises(ValueError, match="sizes"):
+        optim.MuonAdamW.from_model(Model()).load_state_dict(stored["checkpoint"])
+
+
+@pytest.mark.parametrize("fused_optimizer", [None, "sgd"])
+def test_a_compressed_table_goes_to_adamw(device, fused_optimizer):
+    table = embedding.TTEmbedding(64, 8, rank=2, cache_size=4, fused_optimizer=fused_optimizer)
+    model = nn.Sequential(table, nn.Linear(8, 8), nn.Linear(8, 2)).to(device)
+    optimizer = optim.MuonAdamW.from_model(model)
+    assert [name for name, role in roles(optimizer).items() if role[0]] == ["1.weight"]
+    assert len(roles(optimizer)) == len(list(model.parameters()))
+    model(torch.arange(8, device=device)).square().sum().backward()
+    before = flattened(table.cores)
+    optimizer.step()
+    assert torch.equal(flattened(table.cores), before) == (fused_optimizer is not None)
+
+
+@pytest.mark.parametrize("make", [optim.MuonAdamW, optim.Scion, heavyball.Muon, heavyball.Scion])
+def test_a_step_does_not_depend_on_the_gradients_scale(device, make):
+    results = []
+    for scale in (1, 1e-14):
+        params = make_params(SHAPES[:1] + [(5,)] * (make.__name__ == "Scion"), device)
+        for param in params:
+            param.grad = param.detach() * scale
+            param.data.zero_()
+        make(params).step()
+        results.append(flattened(params))
+    assert relative_error(*results) < 1e-2
+
+
+def test_a_momentum_that_is_fed_zeros_stops_moving_the_weights(device):
+    params = make_params([(4, 4), (4,)], device)
+    optimizer = optim.Scion(params)
+    take_steps(optimizer, params, 1)
+    for param in params:
+        optimizer.state[param]["momentum_buffer"].mul_(1e-42)
+        param.grad.zero_()
+    before = flattened(params)
+    optimizer.step()
+    assert torch.equal(flattened(params), before)
+
+
+def test_heavyballs_scion_overwrites_nothing_unasked(device):
+    matrix, vector, frozen = params = make_params([(8, 4), (5,), (4, 4)], device)
+    kept, start = frozen.requires_grad_(False).clone(), flattened(params)
+    optimizer = heavyball.Scion(params, lr=1e-4)
+    take_steps(optimizer, params[:2], 1)
+    assert (flattened(params) - start).abs().max() < 1e-3
+    optimizer.initialize_weights()
+    assert relative_error(torch.linalg.svdvals(matrix), torch.full((4,), 2**0.5)) < 1e-5
+    assert not vector.any()
+    assert torch.equal(frozen, kept)
 
 
 def test_scion_steps_have_unit_norm_and_overwrite_nothing_unasked(device):

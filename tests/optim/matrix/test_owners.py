@@ -15,6 +15,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 from flatout import optim
 from flatout.compat import heavyball
+from flatout.optim.matrix import exchange
 from flatout.optim.matrix.owners import assign, cost
 from support.accuracy import relative_error
 from support.matrix_problems import MUONS, PSGDS, SOAPS
@@ -120,6 +121,32 @@ def averaged_and_sharp(mode):
     return torch.stack([averaged, live, whole(model)])
 
 
+def unfrozen_late(mode):
+    """The weights after all but the last layer have joined late, and the bytes held until then."""
+    model, _ = build(mode, optim.MuonAdamW)
+    model[:3].requires_grad_(False)
+    shared = {"process_group": dist.group.WORLD} if mode == "replicated" else {}
+    optimizer = optim.MuonAdamW.from_model(model, 0.02, **shared)
+    train(model[3], optimizer, [0])
+    held = sum(
+        x.whole.untyped_storage().nbytes()
+        for x in optimizer._parcels.values()
+        if not x.whole.is_meta
+    )
+    return train(model.requires_grad_(), optimizer, [1, 2]), held
+
+
+def with_corrections(mode):
+    """Weights and moments that have int16 corrections, which NCCL could not send."""
+    ecc = {"ecc": "bf16+16"} | ({} if mode == "sharded" else {"param_ecc": "bf16+16"})
+    with (
+        mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchanges,
+        mock.patch.object(dist, "broadcast", wraps=dist.broadcast) as broadcasts,
+    ):
+        train(*build(mode, functools.partial(optim.MuonAdamW, **ecc)), range(2))
+    return {call.args[0].dtype for call in exchanges.call_args_list + broadcasts.call_args_list}
+
+
 def fit_wrapped(wrapper, dtype=torch.float32):
     """Real forward and backward passes, in which each rank sees its own rows of the batch."""
     from torch.distributed.fsdp import fully_shard
@@ -214,6 +241,8 @@ def job(folder):
             found[mode, name, "bytes"] = state_bytes(optimizer)
         found[mode, "sent"] = bytes_sent(mode)
         found[mode, "from one"] = from_one_process(mode)
+        found[mode, "unfrozen"] = unfrozen_late(mode)
+        found[mode, "dtypes"] = with_corrections(mode)
         found[mode, "others"] = averaged_and_sharp(mode)
     for mode, name in itertools.product(("sharded", "replicated"), RESUMED):
         if dist.get_world_size() == 3:
@@ -278,6 +307,38 @@ class TestInsideTheWrappers:
             first, *others = (rank["wrapped"][x, "bf16"] for rank in ranks for x in WRAPPERS[:2])
             assert first.any()
             assert all(torch.equal(first, other) for other in others)
+
+
+@pytest.mark.parametrize("mode", ["sharded", "replicated"])
+def test_frozen_matrices_cost_their_owners_nothing_and_can_join(jobs, mode):
+    start, expected = alone("MuonAdamW")[0], unfrozen_late("alone")[0]
+    for rank in itertools.chain(*jobs):
+        assert relative_error(rank[mode, "unfrozen"][0] - start, expected - start) < TOLERANCE
+        assert rank["sharded", "unfrozen"][1] <= 8
+
+
+def test_only_floats_are_exchanged(jobs):
+    for rank in jobs[0]:
+        assert rank["sharded", "dtypes"] == {torch.float32}
+        assert rank["replicated", "dtypes"] == {torch.bfloat16}
+
+
+@pytest.mark.parametrize(
+    ("backends", "device"), [("meta:nccl", "meta"), ("meta:nccl,cpu:gloo", "cpu")]
+)
+@pytest.mark.parametrize("kind", ["all_to_all_single", "broadcast", "all_reduce"])
+def test_offloaded_tensors_travel_on_a_device_that_the_group_takes(backends, device, kind):
+    group, part = mock.Mock(size=lambda: 1, rank=lambda: 0), torch.ones(2, 2)
+    parcel = exchange.Parcel(0, part, part, None if kind == "broadcast" else 0)
+    with (
+        mock.patch.object(dist, "get_backend_config", return_value=backends),
+        mock.patch.object(dist, kind, side_effect=InterruptedError) as collective,
+        pytest.raises(InterruptedError),
+    ):
+        exchange.total(part, group) if kind == "all_reduce" else exchange.distribute(
+            [parcel], group
+        )
+    assert {x.device.type for x in collective.call_args.args[:2]} == {device}
 
 
 def test_bytes_exchanged(jobs):

@@ -9,6 +9,7 @@ import torch
 
 import flatout
 from flatout import optim
+from flatout.compat import heavyball
 from flatout.optim.matrix import probes, workspace
 from support.accuracy import relative_error
 from support.matrix_problems import (
@@ -21,6 +22,7 @@ from support.matrix_problems import (
     take_steps,
     with_spectrum,
 )
+from support.optim_contract import give_grads, moves
 
 
 @pytest.mark.gpu
@@ -89,6 +91,55 @@ def test_training_proceeds_after_a_zero_first_gradient(device, name):
         param.grad = (param.detach() - target) * bool(step)
         optimizer.step()
     assert (param - target).norm() < 0.5 * start
+
+
+@pytest.mark.parametrize(
+    ("make", "settings", "scale"),
+    [
+        *((getattr(optim, name), {}, 1) for name in ("KLShampoo", "PSGDKron", "PSGDPRO")),
+        (optim.HeavyKLShampoo, {"max_precond_dim": 6}, 1),
+        (optim.QSGD, {}, 1e-4),
+        (heavyball.QSGD, {}, 1),
+    ],
+)
+def test_steps_keep_their_size_after_a_long_pause(device, make, settings, scale):
+    params = make_params([(8, 6)], device)
+    optimizer = make(params, weight_decay=0, **settings)
+    usual = moves(optimizer, params, range(50), scale)[20:].max()
+    moves(optimizer, params, range(200), 0)
+    after = moves(optimizer, params, range(50, 60), scale)
+    assert usual / 8 < after.min() <= after.max() < 8 * usual
+
+
+@pytest.mark.parametrize("name", ["KLShampoo", "PSGDPRO"])
+def test_a_row_that_wakes_up_neither_leaps_nor_stops_the_others(device, name):
+    (param,) = params = make_params([(12, 6)], device)
+    optimizer = getattr(optim, name)(params, lr=1, weight_decay=0)
+    for step in range(121):
+        give_grads(params, step)
+        param.grad[0] *= step == 120
+        param.data.zero_()
+        optimizer.step()
+    assert param.abs().max() <= 10
+    assert param[1:].square().mean().sqrt() > 0.1
+
+
+def test_kl_shampoo_with_three_factors_stays_bounded_on_small_gradients(device):
+    params = make_params([(6, 5, 4)], device)
+    optimizer = optim.KLShampoo(params, lr=1, weight_decay=0, merge_dims=False, shampoo_beta=0.5)
+    assert moves(optimizer, params, range(30), 1e-3).max() < 5
+
+
+@pytest.mark.parametrize("name", ["SOAP", "SOAPNAdam"])
+def test_a_step_that_only_finds_bases_adds_nothing_to_a_global_norm(device, name):
+    results = []
+    for joins in (False, True):
+        params = make_params([(4, 4), (3, 3)], device)
+        optimizer = getattr(optim, name)(params, update_clipping="global_l2")
+        take_steps(optimizer, params[:1], 2)
+        take_steps(optimizer, params[: 1 + joins], 1, seed=2)
+        results.append(flattened(params))
+    assert relative_error(*results) < 1e-6
 
 
 @pytest.mark.parametrize(

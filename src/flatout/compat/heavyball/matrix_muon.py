@@ -1,17 +1,14 @@
 """HeavyBall's Muon family and Scion."""
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from flatout.compat.heavyball.elementwise import fixed_laprop
 from flatout.compat.heavyball.matrix_base import MatrixPreset
 from flatout.optim import rules
-from flatout.optim.engine.members import GradOf, own_grad
-from flatout.optim.engine.shards import local
 from flatout.optim.engine.stages import Stack, Stage
 from flatout.optim.matrix.orthogonal_rules import (
     check_orthogonal_group,
@@ -20,7 +17,6 @@ from flatout.optim.matrix.orthogonal_rules import (
     scion_direction,
     scion_weights,
 )
-from flatout.optim.matrix.owners import STEPPED
 from flatout.optim.rules import Step, Value
 from flatout.optim.rules.moments import first_moment
 from flatout.runtime.checks import check_number
@@ -110,8 +106,7 @@ def _scion(update: Value, step: Step) -> Value:
 
 
 class Scion(_Orthogonal):
-    """Steps in the spectral or the RMS norm. **A parameter's first step overwrites it**: matrices
-    with orthogonal ones, and vectors with zeros."""
+    """Steps in the spectral or the RMS norm. The weights are kept until `initialize_weights`."""
 
     _settings = _ITERATION | {"scale": 1.0}
     _lacks = ("palm", "beta2_scale")
@@ -121,27 +116,16 @@ class Scion(_Orthogonal):
         super()._check_group(group)
         check_number("scale", group["scale"], above=0)
 
-    def _step(self, grad_of: GradOf = own_grad) -> None:
-        self._overwrite_new(lambda param: grad_of(param) is not None)
-        super()._step(grad_of)
+    def initialize_weights(self) -> None:
+        """Overwrite the weights as HeavyBall's first step does: orthogonal matrices, zero vectors.
 
-    def _step_alone(self, param: Tensor, group_index: int) -> None:
-        self._overwrite_new(lambda other: other is param)
-        super()._step_alone(param, group_index)
-
-    def _overwrite_new(self, is_stepping: Callable[[Tensor], bool]) -> None:
-        new = {
-            param: (group, index)
-            for group in self.param_groups
-            for index, param in enumerate(group["params"])
-            if is_stepping(param) and not {"exp_avg", STEPPED} & set(self.state.get(param, ()))
-        }
-        with self._on_owners(list(new)):
-            for param, (group, index) in new.items():
-                tensor = self._stepped_tensor(param)
-                if tensor is not None and param.numel():
-                    weights = scion_weights(param, group["matrix_view"], index) * group["scale"]
-                    zeros = torch.zeros_like(local(tensor))
-                    self._write(
-                        param, "param", weights.to(param.device) if is_matrix(param) else zeros
-                    )
+        Frozen parameters are kept.
+        """
+        self._overwrite(
+            {
+                param: functools.partial(scion_weights, param, group, index)
+                for group in self.param_groups
+                for index, param in enumerate(group["params"])
+                if param.requires_grad
+            }
+        )

@@ -18,6 +18,7 @@ from flatout.optim.matrix.psgd_rules import (
     LATHER_SETTINGS,
     LOW_RANK_SETTINGS,
     PRO_SETTINGS,
+    DenseRule,
     LatherRule,
     PsgdRule,
 )
@@ -97,11 +98,11 @@ class PSGDKron(_Pooling):
 
 class PSGDPRO(_Pooling):
     _settings = PRO_SETTINGS | _UNCLIPPED
-    _update = PsgdRule(Kronecker(triangular=False))
+    _update: Rule = DenseRule()
 
 
 class QSGD(PSGDPRO):
-    _update = PsgdRule(Kronecker(triangular=False, root=True))
+    _update = DenseRule(root=True)
 
 
 class LATHER(_Pooling):

@@ -19,7 +19,7 @@ _SHAPE_THE_STATE = frozenset(
     | {"rank", "precond_grad_accum"}
 )
 # Constructors name these. Like `_settings`, and unlike `lr`, they are read in mid-step.
-_NAMED_SETTINGS = ("ns_coefficients", "ns_steps", "adjust_lr_fn", "shampoo_beta")
+_NAMED_SETTINGS = ("ns_coefficients", "ns_steps", "adjust_lr_fn", "use_muon", "shampoo_beta")
 _FLATTENED = (
     "a parameter has been flattened by FSDP1; a matrix optimizer needs its shape, so use FSDP2 "
     "(fully_shard)"

@@ -1,5 +1,6 @@
 """Muon and its relatives, which step along the polar factor of a momentum."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
@@ -7,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from flatout.optim import rules
+from flatout.optim.checkpoint import VERSION_KEY
 from flatout.optim.engine.tracing import STEP
 from flatout.optim.matrix.base import MatrixOptimizer
 from flatout.optim.matrix.newton_schulz import COEFFICIENT_SETS, Coefficients
@@ -60,6 +62,8 @@ class Muon(_Orthogonal):
         cuda_graphs: Replay the products from CUDA graphs, which hold on to their scratch memory.
         options: Those of every Flatout optimizer.
     """
+
+    _shares_torch_state = True
 
     def __init__(
         self,
@@ -158,7 +162,8 @@ class MuonAdamW(_Orthogonal):
     ) -> Self:
         """The usual set-up: Muon for hidden matrices, AdamW for embeddings, the head and vectors.
 
-        Convolutions are flattened. Vectors get no weight decay.
+        Convolutions are flattened. Vectors get no weight decay. Frozen parameters are included, and
+        train once they have gradients.
 
         Args:
             adamw_lr: The learning rate of what goes to AdamW; by default `lr`.
@@ -175,6 +180,40 @@ class MuonAdamW(_Orthogonal):
             {"params": list(vectors.items()), **adamw, "weight_decay": 0.0},
         ]
         return cls([group for group in groups if group["params"]], lr, **settings)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(_with_frozen_parameters(state_dict, self.param_groups))
+
+
+def _with_frozen_parameters(saved: Any, groups: list[dict[str, Any]]) -> Any:
+    """Migrate a checkpoint of format 1, in which `from_model` had left out what was frozen.
+
+    Any other is returned as it is, for the usual checks.
+    """
+    try:
+        old_groups = [group for group in saved["param_groups"] if group[VERSION_KEY] == 1]
+        labels = {
+            name: label
+            for group in old_groups
+            for name, label in zip(group["param_names"], group["params"], strict=True)
+        }
+        params = {
+            name: param
+            for group in groups
+            for name, param in zip(group["param_names"], group["params"], strict=True)
+        }
+        first_names = {group["param_names"][0]: group for group in old_groups}
+    except (KeyError, IndexError, TypeError, ValueError):
+        return saved
+    trained = {name for name, param in params.items() if param.requires_grad}
+    if not labels or not trained <= labels.keys() < params.keys():
+        return saved
+    widened = []
+    for group in groups:
+        own = group["param_names"]
+        old = next((first_names[name] for name in own if name in first_names), group)
+        widened.append({**old, "param_names": own, "params": [labels.get(x, x) for x in own]})
+    return {**saved, "param_groups": widened}
 
 
 class MuonLaProp(_Orthogonal):
@@ -247,10 +286,15 @@ class Scion(_Orthogonal):
         check_number("scale", group["scale"], above=0)
 
     def initialize_weights(self) -> None:
-        """Overwrite matrices with the paper's orthogonal ones of norm `scale`. Vectors are kept."""
+        """Overwrite matrices with the paper's orthogonal ones of norm `scale`.
+
+        Vectors and frozen parameters are kept.
+        """
         members = [(param, group) for group in self.param_groups for param in group["params"]]
-        with self._on_owners([param for param, _ in members]):
-            for index, (param, group) in enumerate(members):
-                if is_matrix(param) and self._stepped_tensor(param) is not None:
-                    weights = scion_weights(param, group["matrix_view"], group["seed"] + index)
-                    self._write(param, "param", (weights * group["scale"]).to(param.device))
+        self._overwrite(
+            {
+                param: functools.partial(scion_weights, param, group, group["seed"] + index)
+                for index, (param, group) in enumerate(members)
+                if is_matrix(param) and param.requires_grad
+            }
+        )

@@ -14,9 +14,13 @@ from flatout.optim.matrix.workspace import MatrixStage, replay
 from flatout.optim.rules import Step, Value, maximum, rms
 from flatout.runtime.backend import use_kernel
 from flatout.runtime.checks import check_choice
+from flatout.runtime.precision import wide_dtype
 
 MATRIX_VIEWS = (None, "flatten", "batch")
-NORM_FLOOR = 1e-7
+# A momentum that is fed zeros sticks among the subnormal numbers, and would move the weights for
+# ever. These floors let it fade, and lie far below any gradient.
+_LEAST_NORM = 1e-30
+_LEAST_RMS = 1e-18  # Its square is still a normal number.
 
 
 @dataclass(frozen=True)
@@ -32,9 +36,10 @@ class Orthogonalization(MatrixStage):
     eps_key: str | None = None
 
     def scratch_bytes(self, param: Tensor, group: dict[str, Any]) -> int:
+        _check_view(param, group)
         rows, columns = matrix_shape(param.shape, group["matrix_view"])
         short, long = sorted((rows, columns))
-        width = 2 if use_kernel(param) else max(param.itemsize, 4)
+        width = 2 if use_kernel(param, tensor_cores=True) else max(param.itemsize, 4)
         return math.ceil(width * param.numel() * (3 + 3 * short / long))
 
     def __call__(self, stack: Stack, x: Tensor) -> Tensor:
@@ -50,7 +55,7 @@ class Orthogonalization(MatrixStage):
         # Checking the coefficients on every step would cost as much as replaying the graph.
         if stack.shared.get(schedule, (None,))[0] != repr(settings):
             stack.shared[schedule] = (repr(settings), schedule(*settings, prefix="ns_"))
-        eps = group[self.eps_key] if self.eps_key else NORM_FLOOR
+        eps = float(group[self.eps_key]) if self.eps_key else _LEAST_NORM
         matrices = x.view(-1, rows, columns)
         # The result takes the input's place, in the iteration's own format.
         out = matrices.view(torch.float16) if x.dtype == torch.bfloat16 else matrices
@@ -64,12 +69,17 @@ def check_orthogonal_group(group: dict[str, Any], params: list[Tensor]) -> None:
     check_choice("matrix_view", group["matrix_view"], MATRIX_VIEWS)
     check_choice("adjust_lr_fn", group.get("adjust_lr_fn"), (None, "original", "match_rms_adamw"))
     for param in params:
-        if param.ndim > 2 and group["matrix_view"] is None:
-            raise ValueError(
-                f"a parameter has shape {tuple(param.shape)} and matrix_view is None; it must be "
-                "'flatten' (one matrix, as for a convolution) or 'batch' (a matrix for each "
-                "leading index, as for stacked experts)"
-            )
+        if param.requires_grad:  # A frozen one is checked once it has a gradient.
+            _check_view(param, group)
+
+
+def _check_view(param: Tensor, group: dict[str, Any]) -> None:
+    if param.ndim > 2 and group["matrix_view"] is None:
+        raise ValueError(
+            f"a parameter has shape {tuple(param.shape)} and matrix_view is None; it must be "
+            "'flatten' (one matrix, as for a convolution) or 'batch' (a matrix for each "
+            "leading index, as for stacked experts)"
+        )
 
 
 def is_matrix(param: Tensor) -> bool:
@@ -100,16 +110,16 @@ def scion_direction(update: Value, step: Step) -> Value:
     if step.fact(is_matrix):
         direction = orthogonalized(update, step, Orthogonalization("spectral"))
     else:
-        direction = update / maximum(rms(update), 1e-8)
+        direction = update / maximum(rms(update), _LEAST_RMS)
     return direction * step.hyper("scale")
 
 
-def scion_weights(param: Tensor, view: str | None, seed: int) -> Tensor:
-    """Weights on Scion's unit sphere: orthogonal matrices, or zeros for a vector."""
-    weights = torch.zeros(param.shape, dtype=torch.float64, device="cpu")
+def scion_weights(param: Tensor, group: dict[str, Any], seed: int) -> Tensor:
+    """Weights on Scion's sphere of radius `scale`: orthogonal matrices, or zeros for a vector."""
+    weights = torch.zeros(param.shape, dtype=wide_dtype(param.device), device="cpu")
     if not is_matrix(param) or not param.numel():
         return weights
-    if view == "batch":
+    if group["matrix_view"] == "batch":
         matrices, taps = weights.view(-1, *param.shape[-2:]), 1
     else:
         matrices = weights.view(*param.shape[:2], -1).permute(2, 0, 1)
@@ -117,4 +127,4 @@ def scion_weights(param: Tensor, view: str | None, seed: int) -> Tensor:
     generator = torch.Generator().manual_seed(seed)
     for matrix in matrices:
         torch.nn.init.orthogonal_(matrix, generator=generator)
-    return weights * (matrices.shape[1] / matrices.shape[2]) ** 0.5 / taps
+    return weights * (matrices.shape[1] / matrices.shape[2]) ** 0.5 / taps * group["scale"]

@@ -1,7 +1,7 @@
 """Across ranks, each matrix has one owner, which alone keeps its state and steps it."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from flatout.optim import checkpoint
 from flatout.optim.backward import BackwardHooks
 from flatout.optim.engine.access import PARAM
 from flatout.optim.engine.formats import CORRECTION
@@ -19,6 +20,7 @@ from flatout.optim.matrix import exchange
 from flatout.optim.matrix.blocks import matrix_shape
 from flatout.optim.optimizer import Optimizer
 from flatout.runtime.checks import check_process_group
+from flatout.runtime.faults import raise_pending_fault
 
 # In the checkpoint of every parameter that has state, on every rank. torch's distributed
 # checkpoints need an entry there, and an owner that is given nothing more knows state is missing.
@@ -49,7 +51,7 @@ class Owning(Optimizer):
         check_process_group(process_group)
         self._ranks: Any = process_group  # A ProcessGroup, once any parameter has an owner.
         self._shares_replicas = process_group is not None
-        self._loads: list[int] = []
+        self._loads: dict[bool, list[int]] = {}  # Of trainable matrices, and of frozen ones.
         self._parcels: dict[Tensor, exchange.Parcel] = {}
         super().__init__(*arguments, **settings)
 
@@ -59,7 +61,7 @@ class Owning(Optimizer):
         alone: dict[str, Any] = {
             "_ranks": None,
             "_shares_replicas": False,
-            "_loads": [],
+            "_loads": {},
             "_parcels": {},
         }
         return super().__getstate__() | alone
@@ -78,9 +80,11 @@ class Owning(Optimizer):
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._refresh_parcels(list(self._parcels))
         super().load_state_dict(state_dict)
-        for saved, group in zip(state_dict["param_groups"], self.param_groups, strict=True):
+        if not self._parcels:
+            return
+        saved_groups = checkpoint.saved_groups(state_dict, self.param_groups)
+        for saved, group in zip(saved_groups, self.param_groups, strict=True):
             for label, param in zip(saved["params"], group["params"], strict=True):
                 if param in self._parcels and STEPPED in (state_dict["state"].get(label) or ()):
                     self.state[param][STEPPED] = True
@@ -92,7 +96,8 @@ class Owning(Optimizer):
 
     @contextmanager
     def ema_weights(self) -> Iterator[None]:
-        parcels = self._refresh_parcels(list(self._parcels))
+        stepped = [param for param in self._parcels if STEPPED in self.state.get(param, ())]
+        parcels = self._refresh_parcels(stepped)
         originals = [parcel.part.clone() for parcel in parcels]
         exchange.collect(parcels, self._ranks)
         try:
@@ -118,13 +123,17 @@ class Owning(Optimizer):
             if program.stages and (is_sharded(param) or self._shares_replicas):
                 together = any(stage.together for stage in program.stages)
                 jobs.setdefault(None if together else param, []).append(param)
-        if not jobs:
-            return
-        dims = {param: self._cut_axis(param) for job in jobs.values() for param in job}
-        self._loads = self._loads or [0] * self._ranks.size()
-        view = group.get("matrix_view")
-        costs = [sum(cost(param.shape, view) for param in job) for job in jobs.values()]
-        for job, owner in zip(jobs.values(), assign(costs, self._loads), strict=True):
+        # Frozen matrices are spread by themselves, so that the work is even with and without them.
+        for trains in (True, False):
+            alike = [job for job in jobs.values() if any(x.requires_grad for x in job) is trains]
+            if alike:
+                self._give_owners(alike, trains, group.get("matrix_view"))
+
+    def _give_owners(self, jobs: Sequence[list[Tensor]], trains: bool, view: str | None) -> None:
+        dims = {param: self._cut_axis(param) for job in jobs for param in job}
+        loads = self._loads.setdefault(trains, [0] * self._ranks.size())
+        costs = [sum(cost(param.shape, view) for param in job) for job in jobs]
+        for job, owner in zip(jobs, assign(costs, loads), strict=True):
             for param in job:
                 part = local(param).detach()
                 whole = torch.empty(param.shape, dtype=param.dtype, device="meta")
@@ -152,18 +161,26 @@ class Owning(Optimizer):
         self._ranks = ranks
         return cut[0][1].dim if cut else None
 
-    def _refresh_parcels(self, params: Sequence[Tensor]) -> list[exchange.Parcel]:
-        """The parcels of `params`, following any tensors that have moved or changed dtype."""
+    def _refresh_parcels(
+        self, params: Sequence[Tensor], *, with_memory: bool = True
+    ) -> list[exchange.Parcel]:
+        """The parcels of `params`, following any tensors that have moved or changed dtype.
+
+        Without `with_memory`, a stand-in that is still to be made gets only a shape.
+        """
         for param in params:
             owner, _, whole, dim = self._parcels[param]
             part = local(param).detach()
             if owner == self._ranks.rank():
+                fits = (whole.dtype, whole.device) == (part.dtype, part.device)
                 if dim is None:
                     new = part
-                elif (whole.dtype, whole.device) != (part.dtype, part.device):
+                elif fits and (whole.is_contiguous() or not with_memory):
+                    new = whole
+                elif with_memory:
                     new = part.new_empty(param.shape)
                 else:
-                    new = whole
+                    new = part.new_empty(()).expand(param.shape)
                 # The engine knows a stand-in by its identity, and notices when its memory moves.
                 if whole.is_meta:
                     whole = new
@@ -175,13 +192,12 @@ class Owning(Optimizer):
     def _stepped_tensor(self, param: Tensor) -> Tensor | None:
         if param not in self._parcels:
             return param
-        (parcel,) = self._refresh_parcels([param])
+        # An owner holds no whole copy of a matrix that has always been frozen.
+        (parcel,) = self._refresh_parcels([param], with_memory=param.requires_grad)
         return None if parcel.whole.is_meta else parcel.whole
 
     def _add_over_owners(self, total: Tensor) -> Tensor:
-        total = total.clone()
-        dist.all_reduce(total, group=self._ranks)
-        return total
+        return exchange.total(total, self._ranks)
 
     @contextmanager
     def _on_owners(self, params: Sequence[Tensor]) -> Iterator[None]:
@@ -193,10 +209,19 @@ class Owning(Optimizer):
         exchange.distribute(parcels, self._ranks)
         torch._C._increment_version(params)
 
+    def _overwrite(self, makers: Mapping[Tensor, Callable[[], Tensor]]) -> None:
+        """Give each parameter the whole weights that its function makes, on its owner alone."""
+        raise_pending_fault()
+        with self._on_owners(list(makers)):
+            for param, make in makers.items():
+                if self._stepped_tensor(param) is not None and param.numel():
+                    self._write(param, PARAM, make().to(param.device))
+
     def _step(self, grad_of: GradOf = own_grad) -> None:
         if not self._parcels:
             super()._step(grad_of)
             return
+        raise_pending_fault()
         grads: Mapping[Tensor, Any] = {param: grad_of(param) for param in self._parcels}
         moving = [param for param, grad in grads.items() if grad is not None]
 

@@ -12,6 +12,7 @@ from flatout.optim.matrix.psgd_rules import (
     LATHER_SETTINGS,
     LOW_RANK_SETTINGS,
     PRO_SETTINGS,
+    DenseRule,
     LatherRule,
     PsgdRule,
 )
@@ -57,16 +58,19 @@ class PSGDKron(_PSGD):
 
 
 class PSGDPRO(_PSGD):
-    """PSGDKron with dense factors, whose fit needs no inverse. The update is not clipped."""
+    """PSGDKron with dense factors, whose fit needs no inverse.
+
+    There is no trust region. The update's entries are held to 10, and its root mean square to 2.
+    """
 
     _settings = PRO_SETTINGS
-    _update = PsgdRule(Kronecker(triangular=False))
+    _update: Rule = DenseRule()
 
 
 class QSGD(PSGDPRO):
-    """PSGDPRO that multiplies by each Q, not by Q'Q."""
+    """PSGDPRO that multiplies by each Q, not by Q'Q. Its limits are in units of √rms(momentum)."""
 
-    _update = PsgdRule(Kronecker(triangular=False, root=True))
+    _update = DenseRule(root=True)
 
 
 class LATHER(_PSGD):

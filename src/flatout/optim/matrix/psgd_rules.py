@@ -8,10 +8,10 @@ import torch
 from flatout.optim import rules
 from flatout.optim.engine.stages import Stage
 from flatout.optim.matrix.kronecker import MEMORY_SAVE_MODES
-from flatout.optim.matrix.psgd_stages import KroneckerRotation
+from flatout.optim.matrix.psgd_stages import Kronecker, KroneckerRotation
 from flatout.optim.matrix.soap_rules import in_eigenbasis
 from flatout.optim.matrix.soap_stages import RotationBack
-from flatout.optim.rules import Step, Value
+from flatout.optim.rules import Step, Value, clamp, maximum, rms, sqrt
 from flatout.optim.rules.moments import first_moment
 from flatout.runtime.checks import FLOATS, check_choice, check_integer, check_number
 
@@ -47,6 +47,11 @@ KRON_SETTINGS = PRO_SETTINGS | _HESSIAN | {"store_triu_as_line": True, "delayed"
 LATHER_SETTINGS = _SHARED | _FACTORS | _HESSIAN | {"store_triu_as_line": True}
 LOW_RANK_SETTINGS = _SHARED | _HESSIAN | {"exp_avg_input": True, "delayed": False, "rank": None}
 
+# A white update has entries of size 1.
+_LARGEST_ENTRY = 10.0
+_LARGEST_RMS = 2.0
+_SQUARABLE = (1e-12, 1e12)
+
 
 @dataclass(frozen=True)
 class PsgdRule:
@@ -55,9 +60,29 @@ class PsgdRule:
     stage: Stage
 
     def __call__(self, update: Value, step: Step) -> Value:
-        if step.option("exp_avg_input"):
-            update = first_moment(update, step)
-        return step._whole(self.stage, *_with_sample(update, step))
+        return step._whole(self.stage, *_with_sample(_momentum(update, step), step))
+
+
+@dataclass(frozen=True)
+class DenseRule:
+    """PSGD with dense factors, whose update has no trust region but is held near its white size.
+
+    Q grows while gradients vanish, and takes as long to shrink when they return. Entries are
+    clipped before the whole is, so that one row which wakes up does not silence the others.
+
+    Attributes:
+        root: Multiply by Q and not by Q'Q. The white size is then the root of the input's.
+    """
+
+    root: bool = False
+
+    def __call__(self, update: Value, step: Step) -> Value:
+        momentum = _momentum(update, step)
+        white = clamp(sqrt(rms(momentum)), *_SQUARABLE) if self.root else 1
+        stage = Kronecker(triangular=False, root=self.root)
+        update = step._whole(stage, *_with_sample(momentum, step))
+        update = clamp(update, -_LARGEST_ENTRY * white, _LARGEST_ENTRY * white)
+        return update / maximum(rms(update) / (_LARGEST_RMS * white), 1)
 
 
 @dataclass(frozen=True)
@@ -67,6 +92,10 @@ class LatherRule:
     def __call__(self, update: Value, step: Step) -> Value:
         back, inputs = RotationBack(self.rotation, ("exp_avg",)), _with_sample(update, step)
         return in_eigenbasis(rules.adam, back, step, *inputs, counts_first_step=True)
+
+
+def _momentum(update: Value, step: Step) -> Value:
+    return first_moment(update, step) if step.option("exp_avg_input") else update
 
 
 def _with_sample(update: Value, step: Step) -> tuple[Value, ...]:

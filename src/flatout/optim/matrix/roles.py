@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from flatout.runtime.checks import FLOATS
+
 _CONVOLUTIONS = (
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
     *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
@@ -12,7 +14,7 @@ _CONVOLUTIONS = (
 
 
 class Roles(NamedTuple):
-    """Trainable parameters by name. `outer` has the embeddings, and `exclude` or else the head."""
+    """Parameters by name. `outer` has the embeddings, and `exclude` or else the head."""
 
     convolutions: dict[str, Tensor]
     hidden: dict[str, Tensor]
@@ -28,7 +30,7 @@ def split_by_role(
     if isinstance(exclude, nn.Module | Tensor):
         exclude = [exclude]
     modules = list(model.modules())
-    outside = [m for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+    outside = [m for m in modules if _is_table(m)]
     outer = _parameters([*outside, *(_head(model) if exclude is None else exclude)])
     if not outer <= set(model.parameters()):
         raise ValueError("exclude has a parameter that is not the model's")
@@ -36,7 +38,7 @@ def split_by_role(
 
     roles = Roles({}, {}, {}, {})
     for name, param in model.named_parameters():
-        if not param.requires_grad:
+        if not param.requires_grad and param.dtype not in FLOATS:  # Quantised, for good.
             continue
         if sum(size > 1 for size in param.shape) < 2:
             roles.vectors[name] = param
@@ -45,6 +47,11 @@ def split_by_role(
         else:
             (roles.convolutions if param in filters else roles.hidden)[name] = param
     return roles
+
+
+def _is_table(module: nn.Module) -> bool:
+    """One of torch's embedding tables, or of Flatout's, which alone have a `fused_optimizer`."""
+    return isinstance(module, nn.Embedding | nn.EmbeddingBag) or hasattr(module, "fused_optimizer")
 
 
 def _head(model: nn.Module) -> Sequence[nn.Module]:

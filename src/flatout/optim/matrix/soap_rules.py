@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from flatout.optim.matrix.soap_stages import KLShampooStage, RotationBack, ShampooRotation
-from flatout.optim.rules import Rule, Step, Value, maximum
+from flatout.optim.rules import Rule, Step, Value, maximum, where
 from flatout.optim.rules.moments import is_first_step
 
 
@@ -13,13 +13,19 @@ def in_eigenbasis(
     """Run `inner` on the rotated update. The first step only finds the bases."""
     rotated = step._whole(back.rotation, *inputs)
     count, is_first = step.count, is_first_step(step)
-    step.skip(is_first)
     if not counts_first_step:
         step.count = maximum(count - 1, 1)
     with step.frozen(is_first):
         direction = inner(rotated, step)
     step.count = count
-    return step._whole(back, direction)
+    direction = where(is_first, rotated - rotated, direction)  # Zeros, unless there is a NaN.
+    return _skipped_where(is_first, step._whole(back, direction), step)
+
+
+def _skipped_where(is_first: Value, direction: Value, step: Step) -> Value:
+    """Skip the first step, whose direction is zero. It stores no moment, so a NaN must pass."""
+    step.skip(where(is_first, direction, 1) == 0)
+    return direction
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,7 @@ class KLShampooRule:
 
     def __call__(self, update: Value, step: Step) -> Value:
         is_first = is_first_step(step)
-        step.skip(is_first)
         with step.frozen(is_first):
             momentum = step.average("exp_avg", update, step.hyper("betas")[0])
-        return step._whole(KLShampooStage(heavy=self.heavy), momentum, update)
+        direction = step._whole(KLShampooStage(heavy=self.heavy), momentum, update)
+        return _skipped_where(is_first, direction, step)

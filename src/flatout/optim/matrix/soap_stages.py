@@ -120,10 +120,10 @@ class ShampooRotation(Rotation):
         return eigenbases.shifted_power_step(factor, basis, least_shift)
 
     def least_shift(self, group: Group) -> float:
-        return group["eps"] if self.kl else _LEAST_SHIFT
+        return float(group["eps"]) if self.kl else _LEAST_SHIFT
 
     def whitening(self, group: Group) -> Whitening | None:
-        return Whitening(group["eps"], drop_small=self.heavy) if self.kl else None
+        return Whitening(float(group["eps"]), drop_small=self.heavy) if self.kl else None
 
     def __call__(self, stack: Stack, x: Tensor) -> Tensor:
         regions, beta = self.blocks(stack), stack.group["shampoo_beta"]
@@ -159,7 +159,7 @@ class KLShampooStage(ShampooRotation):
             if due and self.rotates(stack):
                 replay(stack, _refresh, regions, self.next_basis, self.least_shift(group), (), ())
         for member in fresh:  # Last, because the lines above work on whole stacks.
-            momentum[member].zero_()
+            torch.mul(x[member], 0, out=momentum[member])  # Zeros, unless there is a NaN.
             draws.counts[member].zero_()
             for blocks in regions:
                 _start_at_identity(blocks.of(member).cleared(), beta, group["init_factor"])
@@ -222,11 +222,32 @@ def _kl_shampoo(
         bases, values = blocks.by_axis("basis"), _eigenvalues(blocks)
         with blocks.region.edit(momentum) as update:
             eigenbases.rotate(update, bases)
-            for axis, along in values.items():
-                axes.multiply(update, axis, along.clamp_min(kl.eps).rsqrt())
+            _whiten(blocks, update, values, kl.eps)
             eigenbases.rotate(update, bases, back=True)
         _average(blocks, blocks.region.read(x), values, beta, kl)
         axes.balance(blocks.by_axis("factor").values())
+
+
+def _whiten(blocks: Blocks, momentum: Tensor, values: ByAxis, eps: float) -> None:
+    """Divide a rotated momentum by the roots of `values`, first raising those that are too low.
+
+    The factors have not seen this step's gradient. After a run of zeros they have decayed, and the
+    quotient would be huge. But no mean exceeds its root mean square, so each eigenvalue is at least
+    the momentum's own. While the factors' weight is small, that bound is loosened with it.
+    """
+    weight, is_kl = blocks["weight"][:, None], _is_matrix(blocks)
+    if not is_kl:  # Each factor is a plain Gram matrix.
+        for axis, along in values.items():
+            along.clamp_min_(axes.gram_diagonal(momentum, axis).nan_to_num_() * weight)
+    for axis, along in values.items():
+        axes.multiply(momentum, axis, along.clamp_min(eps).rsqrt())
+    # A white slice has a mean square of 1. Three Gram matrices overshoot that on small gradients.
+    for axis, along in values.items():
+        mean_square = axes.gram_diagonal(momentum, axis) * (along.numel() / momentum.numel())
+        excess = (mean_square.nan_to_num_() * weight).clamp_min_(1)
+        axes.multiply(momentum, axis, excess.rsqrt())
+        if is_kl:  # The other factor is about to average the gradient as this one whitens it.
+            torch.where(excess > 1, along.clamp_min(eps) * excess, along, out=along)
 
 
 def _average(blocks: Blocks, x: Tensor, values: ByAxis, beta: float, kl: Whitening | None) -> None:
