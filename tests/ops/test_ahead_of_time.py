@@ -1,7 +1,10 @@
+from unittest import mock
+
 import pytest
 import torch
 
 from flatout import ops
+from flatout.ops.indexing import api as indexing
 
 
 def half(*shape):
@@ -62,6 +65,35 @@ def take_one_strided_step():
     x = torch.empty(6, dtype=torch.uint8).as_strided((1, 5, 3, 8), (3, 0, 1, 0))
     ops.cummax(x, 0)
     ops.max(x, 0)
+
+
+def gather_by_device_indices(dtype, accelerated):
+    x, indices = torch.empty(50, 64, dtype=dtype), torch.zeros(20, dtype=torch.int64)
+    with mock.patch("flatout.ops.indexing.plan.is_on_host", return_value=False):
+        if accelerated:
+            indexing.REPLACEMENTS["index.Tensor"](x, [indices])
+        else:
+            ops.index(x, indices)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "accelerated", "asserts"),
+    [(torch.float32, False, False), (torch.float32, True, True), (torch.int32, False, True)],
+)
+def test_a_gather_asserts_where_nan_cannot_stand_in(compile_ahead, dtype, accelerated, asserts):
+    (kernel,) = compile_ahead(gather_by_device_indices, dtype, accelerated)
+    assert ("__assertfail" in kernel.ptx) == asserts
+
+
+def walk_strided_columns():
+    x = torch.empty(4096, 8192)[:, ::2]
+    ops.sin(x)
+    ops.index(x, [1, 2, 3])
+
+
+def test_threads_lie_along_strided_columns(compile_ahead):
+    """Otherwise each tile would cross between threads, through shared memory."""
+    assert [kernel.shared_memory_bytes for kernel in compile_ahead(walk_strided_columns)] == [0, 0]
 
 
 def test_a_tile_that_is_one_element_long_compiles(compile_ahead):

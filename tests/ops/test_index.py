@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy
 import pytest
 import torch
@@ -7,6 +10,7 @@ from hypothesis import strategies as st
 from flatout import ops
 from flatout.ops.indexing import plan
 from flatout.runtime.device import synchronize
+from flatout.runtime.faults import raise_pending_fault
 from support.ops_tensors import (
     assert_identical,
     assert_same_layout,
@@ -94,20 +98,61 @@ def test_a_bad_index_on_the_host_raises_at_once(device, backend, launches, bad, 
 
 @pytest.mark.usefixtures("unchecked_on_the_host")
 @pytest.mark.parametrize("bad", [11, -12, 2**32 + 1])
-def test_a_bad_index_on_the_device_gives_zeros_and_raises_later(device, bad):
-    x = torch.ones(11, 2, device=device, requires_grad=True)
-    indices = torch.tensor([3, bad], device=device)
-    with pytest.raises(IndexError, match=str(bad)):
+def test_a_bad_index_on_the_device_gives_nan_and_raises_later(device, bad):
+    x = torch.ones(3, 11, device=device, requires_grad=True)
+    indices = (torch.tensor([0, 1], device=device), torch.tensor([3, bad], device=device))
+    message = f"ops.index got the index {bad} for dimension 1, whose size is 11"
+    with pytest.raises(IndexError, match=message):
         ops.index(x, indices, validate=True)
 
     result = ops.index(x, indices)
     result.sum().backward()
-    assert result.tolist() == [[1, 1], [0, 0]]
-    assert x.grad.sum(1).tolist() == [0, 0, 0, 2] + [0] * 7
+    assert result[0] == 1
+    assert result[1].isnan()
+    assert x.grad.nonzero().tolist() == [[0, 3]]
     synchronize(device)
-    with pytest.raises(IndexError, match=str(bad)):
-        ops.index(x, indices[:1])
-    assert ops.index(x, indices[:1], validate=True).tolist() == [[1, 1]]
+    with pytest.raises(IndexError, match=message):
+        ops.index(x, [0])
+    assert ops.index(x, indices[0], validate=True).sum() == 22
+
+
+@pytest.mark.usefixtures("unchecked_on_the_host")
+@pytest.mark.parametrize(
+    "dtype",
+    [torch.bfloat16, torch.float16, torch.float64, torch.complex64, torch.float8_e4m3fn],
+    ids=str,
+)
+def test_a_bad_index_gives_nan_in_every_dtype_that_has_one(device, dtype):
+    result = ops.index(torch.ones(5, 3).to(device, dtype), torch.tensor([4, 5], device=device))
+    assert result.cpu().to(torch.complex128).isnan().tolist() == [[False] * 3, [True] * 3]
+    synchronize(device)
+    with pytest.raises(IndexError, match="index 5"):
+        raise_pending_fault()
+
+
+@pytest.mark.usefixtures("unchecked_on_the_host")
+@pytest.mark.parametrize("dtype", [torch.int64, torch.uint8, torch.bool], ids=str)
+def test_validating_spares_the_device_in_other_dtypes(device, dtype):
+    x = torch.ones(5, 3, dtype=dtype, device=device)
+    with pytest.raises(IndexError, match="index 5"):
+        ops.index(x, torch.tensor([4, 5], device=device), validate=True)
+    assert ops.index(x, torch.tensor([4], device=device)).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("call", ["ops.index(x.long(), ids)", "with ops.accelerate(): x[ids]"])
+def test_a_bad_index_is_fatal_as_in_torch_without_nan_or_under_accelerate(call):
+    program = (
+        "import torch; from flatout import ops\n"
+        "x, ids = torch.ones(5, 3).cuda(), torch.tensor([4, 7]).cuda()\n"
+        f"{call}\n"
+        "torch.cuda.synchronize(); print('went on')"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode
+    assert "went on" not in done.stdout
+    assert "device-side assert" in done.stderr
+    assert "index 7 for dimension 0, whose size is 5" in done.stderr
 
 
 def test_offsets_past_32_bits(device):

@@ -303,3 +303,11 @@ def test_ten_thousand_calls_of_changing_sizes_from_two_threads(device):
         before = torch.cuda.memory_allocated()
         assert list(threads.map(work, streams, [1000, 1000])) == [0, 0]
     assert torch.cuda.memory_allocated() <= before
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_reference_path_needs_no_float64(name, without_float64):
+    x, *others = calls("cpu")[name]
+    x.requires_grad_()
+    leaves(getattr(ops, name)(x, *others))[0].sum().backward()
+    assert x.grad.isfinite().all()

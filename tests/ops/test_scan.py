@@ -1,3 +1,4 @@
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -5,6 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import flatout
 from flatout import ops
 from flatout.ops.scan import plan
 from flatout.ops.scan.tiling import Tiling
@@ -174,6 +176,49 @@ def test_gradients_match_float64(device, name, dtype):
     _, expected = gradients(lambda x: getattr(torch, name)(x, 0), widened(x))
     assert actual.dtype == dtype
     assert relative_error(actual, expected) < 4 * torch.finfo(dtype).eps
+
+
+def gradient_of_part(scan, values, part, device, **options):
+    x = torch.tensor(values, device=device, requires_grad=True)
+    return torch.autograd.grad(scan(x, 0)[part].sum(), x, **options)[0].detach().cpu()
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_masked_inputs_of_logcumsumexp_get_no_gradient(device, backend, create_graph):
+    values, share = [-INF, -INF, 0.0, 1.0], 1 / (1 + math.e)
+    for part in (slice(2, None), slice(None)):
+        actual = gradient_of_part(ops.logcumsumexp, values, part, device, create_graph=create_graph)
+        torch.testing.assert_close(actual, torch.tensor([0, 0, 1 + share, 1 - share]))
+
+
+def test_masked_inputs_of_logcumsumexp_under_a_transform(device):
+    x = torch.tensor([-INF, 0.0, 0.0], device=device)
+    with flatout.backend("auto"):
+        results, backward = torch.func.vjp(lambda x: ops.logcumsumexp(x, 0), x)
+        assert results.tolist() == pytest.approx([-INF, 0, math.log(2)])
+        assert backward(torch.ones_like(x))[0].tolist() == pytest.approx([0, 1.5, 0.5])
+
+
+@pytest.mark.parametrize("wild", [INF, NAN])
+def test_what_reaches_no_used_result_spoils_no_gradient(device, wild):
+    actual = gradient_of_part(ops.logcumsumexp, [0.0, 0.0, wild], slice(2), device)
+    torch.testing.assert_close(actual, torch.tensor([1.5, 0.5, 0]))
+    assert gradient_of_part(ops.cumprod, [2.0, 3.0, wild], slice(2), device).tolist() == [4, 2, 0]
+
+
+def test_a_nan_passes_backwards_through_logcumsumexp(device, backend):
+    x = torch.zeros(3, device=device, requires_grad=True)
+    ops.logcumsumexp(x, 0).backward(torch.tensor([1, NAN, 1], device=device))
+    assert x.grad.isnan().tolist() == [True, True, False]
+
+
+@pytest.mark.gpu
+def test_half_precision_does_not_stall_in_an_out_on_the_reference_path(device):
+    ones = torch.ones(1024, 4, dtype=torch.bfloat16, device=device)
+    out = torch.empty_like(ones)
+    with flatout.backend("reference"):
+        assert ops.cumsum(ones, 0, out=out) is out
+    assert out[-1].tolist() == [1024] * 4
 
 
 def test_a_gradient_with_no_memory_behind_it(device):

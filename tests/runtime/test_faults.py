@@ -7,10 +7,13 @@ import torch
 import triton
 import triton.language as tl
 
+from flatout import ops, optim, padding
+from flatout.embedding import TTEmbedding
 from flatout.runtime.device import synchronize
 from flatout.runtime.faults import fault_log, raise_pending_fault, register_sites
 from flatout.runtime.kernel_helpers import report_bad_index
 from flatout.runtime.launch import Launch
+from flatout.sparse_coding import fista
 
 MESSAGES = ("first has no {index} of {bound}", "second has no {index} of {bound}")
 
@@ -77,3 +80,35 @@ def test_a_forked_child_inherits_no_fault(device):
 def test_a_forked_child_fails_on_a_fault_of_its_own(device):
     assert exit_code_of_a_fork(check, [1, 2, 3, 4], device) == 0
     assert exit_code_of_a_fork(check, [1, 12, 3, 4], device) == 1
+
+
+def step_an_optimizer(x):
+    x.grad = torch.ones_like(x)
+    optim.AdamW([x]).step()
+
+
+NEXT_CALLS = {
+    "AdamW": step_an_optimizer,
+    "fista": lambda x: fista(x, x, 0.1, 1),
+    "look-up": lambda x: TTEmbedding(100, 8, 2, device=x.device)(x.long()),
+    "mm": lambda x: padding.mm(x, x),
+    "cumsum": lambda x: ops.cumsum(x, 0),
+    "cummax": lambda x: ops.cummax(x, 0),
+    "sum": ops.sum,
+    "mean": ops.mean,
+    "max": ops.max,
+    "sin": ops.sin,
+    "add": lambda x: ops.add(x, x),
+    "index": lambda x: ops.index(x, [0]),
+    "grid_sample": lambda x: ops.grid_sample(x[None, None], x[None, None]),
+}
+
+
+@pytest.mark.parametrize("name", NEXT_CALLS)
+def test_the_next_call_of_any_feature_raises_and_changes_nothing(device, name):
+    x = torch.ones(2, 2, device=device)
+    check([1, 12, 3, 4], device)
+    synchronize(device)
+    with pytest.raises(IndexError, match="first has no 12"):
+        NEXT_CALLS[name](x)
+    assert x.tolist() == [[1, 1], [1, 1]]

@@ -1,3 +1,6 @@
+import weakref
+from unittest import mock
+
 import pytest
 import torch
 import triton
@@ -56,6 +59,43 @@ def test_tuples_and_wide_integers(device):
     for addend in (1, 7, 16, 2**40 + 1):
         launch(target, (source, addend))
         assert target.item() == 5 + addend
+
+
+@pytest.fixture
+def loaded_kernels(monkeypatch):
+    """A stand-in for the driver, with the compiled kernels that have not been collected."""
+    alive = weakref.WeakSet()
+
+    class CompiledKernel:
+        function, packed_metadata, run = 1, (), staticmethod(lambda *_: None)
+
+    def compile_anew(*_):
+        alive.add(kernel := CompiledKernel())
+        return kernel
+
+    monkeypatch.setattr("flatout.runtime.launch.interpreting", lambda: False)
+    monkeypatch.setattr(Launch, "compile", compile_anew)
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: -1, raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, raising=False)
+    return alive
+
+
+def test_a_launch_keeps_its_kernel_loaded(loaded_kernels):
+    launch = Launch(mock.Mock(params=[]))
+    launch(torch.ones(4))
+    launch(torch.ones(4))
+    assert len(loaded_kernels) == 1
+    del launch
+    assert not loaded_kernels
+
+
+@pytest.mark.parametrize(("is_amd", "kernels"), [(False, 1), (True, 2)])
+def test_amd_gets_another_kernel_for_a_large_storage(loaded_kernels, monkeypatch, is_amd, kernels):
+    monkeypatch.setattr("flatout.runtime.launch._IS_AMD", is_amd)
+    launch = Launch(mock.Mock(params=[]))
+    launch(torch.empty(4, dtype=torch.uint8))
+    launch(torch.empty(2**31, dtype=torch.uint8)[:4])
+    assert len(loaded_kernels) == kernels
 
 
 def test_narrowing_rounds_as_torch_does(device):

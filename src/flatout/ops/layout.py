@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from flatout.runtime.device import DeviceFacts
+
 Shape = tuple[int, ...]
 
 
@@ -133,3 +135,8 @@ def needs_wide_offsets(dims: Sequence[Dim]) -> bool:
     """Whether a position or an offset may pass 32 bits, in a tile that overhangs the end too."""
     reaches = zip(*([dim.size * stride for stride in dim.strides] for dim in dims), strict=True)
     return max([count(dims), *map(sum, reaches)]) >= 2**31 - 2**24
+
+
+def stages_that_fit(stages: int, tile_bytes: int, card: DeviceFacts) -> int:
+    """Each stage but the last holds a tile in shared memory, where folding may need another."""
+    return max(1, min(stages, card.shared_memory_bytes // tile_bytes))

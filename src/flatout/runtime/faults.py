@@ -8,6 +8,7 @@ read. Every Flatout call looks at it first. A fault that is still there at exit 
 """
 
 import atexit
+import contextlib
 import ctypes
 import functools
 import multiprocessing.util
@@ -70,14 +71,12 @@ def raise_pending_fault() -> None:
 
 
 def _take_fault() -> str | None:
-    if not any(map(is_capturing, _devices)):
-        # Let the faulty kernel end, or it would report again for an innocent call.
-        for device in tuple(_devices):
-            try:
+    # Let the faulty kernel end, or it would report again for an innocent call. If it ends in an
+    # assert, CUDA's error says less than ours.
+    with contextlib.suppress(RuntimeError):
+        if not any(map(is_capturing, _devices)):
+            for device in tuple(_devices):
                 synchronize(device)
-            except RuntimeError:  # A kernel that has reported may go on to assert.
-                if not _words[0]:
-                    raise
     with _lock:
         site, _words[0] = _words[0], 0
     if not site:

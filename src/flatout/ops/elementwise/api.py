@@ -17,6 +17,7 @@ from flatout.ops.rule import FEWEST_MAPPED
 from flatout.ops.shortcuts import recall, remember
 from flatout.runtime.backend import current_backend, use_kernel
 from flatout.runtime.dispatch import is_ordinary
+from flatout.runtime.faults import raise_pending_fault
 
 if TYPE_CHECKING:
     from flatout.ops.elementwise.plan import MapPlan
@@ -48,6 +49,7 @@ def _unary(name: str, *, gives_floats: bool = True) -> Unary:
     eager = getattr(torch, name)
 
     def op(input: Tensor, *, out: Tensor | None = None) -> Tensor:
+        raise_pending_fault()
         # The common cases are settled here, since they have no time for one more call.
         if out is None and type(input) is Tensor and not is_dynamo_compiling():
             if input.numel() < FEWEST_MAPPED and current_backend() != "triton":
@@ -101,6 +103,7 @@ def _declared(op: _Op, name: str, gives_floats: bool = False) -> _Op:
 def _map_pair(
     name: str, input: Tensor, other: Any, options: dict[str, Any] | None, out: Tensor | None
 ) -> Tensor:
+    raise_pending_fault()
     if out is None and options is None and type(input) is Tensor and not is_dynamo_compiling():
         is_pair = type(other) is Tensor
         if (

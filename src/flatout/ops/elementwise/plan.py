@@ -20,6 +20,7 @@ from flatout.ops.layout import (
     needs_wide_offsets,
     pace,
 )
+from flatout.runtime.device import device_facts
 from flatout.runtime.integers import ceil_div, next_power_of_2
 from flatout.runtime.launch import PlannedLaunch
 
@@ -77,7 +78,7 @@ class MapPlan:
             axes=Axes(
                 batch=axis(batch, tensor_count),
                 rows=axis([row], tensor_count, [column]),
-                columns=axis([column], tensor_count, [row]),
+                columns=axis([column], tensor_count),
             ),
             row_blocks=row_blocks,
             column_blocks=column_blocks,
@@ -87,7 +88,8 @@ class MapPlan:
             ALIGNED=aligned,
             WIDE=needs_wide_offsets(self.dims),
             num_warps=tiling.warps,
-            enable_reflect_ftz=False,  # torch keeps subnormal numbers.
+            # torch keeps subnormal numbers. On AMD's cards so does Triton, and has no such option.
+            **({"enable_reflect_ftz": False} if device_facts(tensors[0].device).is_nvidia else {}),
         )
 
     def run(

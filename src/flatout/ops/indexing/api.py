@@ -15,8 +15,9 @@ from flatout.ops.layout import Description, Layout, describe
 from flatout.ops.routing import KERNEL_DTYPES, PLANS_KEPT, Replacements, hand_over, is_traceable
 from flatout.ops.shortcuts import recall, remember
 from flatout.runtime.backend import use_kernel
-from flatout.runtime.device import is_capturing
+from flatout.runtime.device import is_capturing, synchronize
 from flatout.runtime.dispatch import is_ordinary
+from flatout.runtime.faults import raise_pending_fault
 
 if TYPE_CHECKING:
     from flatout.ops.indexing.plan import GatherPlan
@@ -32,8 +33,10 @@ def index(input: Tensor, indices: Any, *, validate: bool = False) -> Tensor:
 
     `indices` may also be a tuple that mixes them with slices, integers, None and `...`. Negative
     indices count from the end. A bad index on the host raises `IndexError` at once. One on the GPU
-    gives zeros, and raises from the first call after the next sync, or at once with `validate`.
+    gives NaN and raises from a later Flatout call, or in a dtype without NaN is fatal, as in torch.
+    With `validate`, the call waits for the GPU, and raises at once in any dtype.
     """
+    raise_pending_fault()
     if not (validate or indices is None or is_dynamo_compiling()):
         result = recall("index", input, indices)
         if result is not None:
@@ -53,7 +56,7 @@ def index(input: Tensor, indices: Any, *, validate: bool = False) -> Tensor:
                 and use_kernel(input)
                 and not validate
             ):
-                plan = _plan(describe(input), (0,), describe(indices))
+                plan = _plan(describe(input), (0,), not _has_nan(input.dtype), describe(indices))
                 return remember("index", plan, input, indices)
             return _gather(source, dims, tensors, validate)
     return hand_over(operator.getitem, input, indices)
@@ -115,15 +118,27 @@ def _as_words(tensor: Tensor) -> Tensor:
     return tensor.view(_WORDS[tensor.itemsize])
 
 
-def _gather(source: Tensor, dims: list[int], indices: list[Tensor], validate: bool) -> Tensor:
+@functools.cache
+def _has_nan(dtype: torch.dtype) -> bool:
+    """Whether a value with every bit set is NaN, as in all floats but a few of 8 bits or fewer."""
+    return dtype.is_complex or (
+        dtype.is_floating_point and not any(kind in str(dtype) for kind in ("fnuz", "float4"))
+    )
+
+
+def _gather(
+    source: Tensor, dims: list[int], indices: list[Tensor], validate: bool, as_torch: bool = False
+) -> Tensor:
     words = _as_words(source)
     if not use_kernel(words):
         _check_bounds(source, dims, indices)
         return torch.ops.aten.index(source, _spread(dims, indices))
-    plan = _plan(describe(words), tuple(dims), *map(describe, indices))
+    asserts = as_torch or not (validate or _has_nan(source.dtype))
+    plan = _plan(describe(words), tuple(dims), asserts, *map(describe, indices))
     result = plan(words, *indices)
     if validate:
-        plan.raise_fault(wait=True)
+        synchronize(source.device)
+        raise_pending_fault()
     if source.is_complex():
         return result.view(source.dtype).squeeze(-1).detach()  # Autograd would guard a view.
     return result if words is source else result.view(source.dtype)
@@ -136,10 +151,12 @@ def _check_bounds(source: Tensor, dims: list[int], indices: list[Tensor]) -> Non
 
 
 @functools.lru_cache(maxsize=PLANS_KEPT)
-def _plan(source: Description, dims: tuple[int, ...], *indices: Description) -> "GatherPlan":
+def _plan(
+    source: Description, dims: tuple[int, ...], asserts: bool, *indices: Description
+) -> "GatherPlan":
     from flatout.ops.indexing.plan import GatherPlan
 
-    return GatherPlan(Layout(*source), dims, [Layout(*each) for each in indices])
+    return GatherPlan(Layout(*source), dims, [Layout(*each) for each in indices], asserts)
 
 
 def _spread(dims: list[int], indices: list[Tensor]) -> list[Tensor | None]:
@@ -149,6 +166,7 @@ def _spread(dims: list[int], indices: list[Tensor]) -> list[Tensor | None]:
 
 @torch.library.custom_op("flatout::index", mutates_args=())
 def _gather_op(source: Tensor, dims: list[int], indices: list[Tensor], validate: bool) -> Tensor:
+    raise_pending_fault()
     return _gather(source, dims, indices, validate).contiguous()
 
 
@@ -187,7 +205,7 @@ def _replacement(source: Tensor, indices: list[Tensor | None]) -> Tensor | None:
     is_covered = dims and dims[-1] < source.ndim and all(map(_is_index_tensor, tensors))
     if not (is_covered and use_kernel(_as_words(source))):
         return None
-    return _gather(source, dims, tensors, False)
+    return _gather(source, dims, tensors, validate=False, as_torch=True)
 
 
 REPLACEMENTS: Replacements = {"index.Tensor": _replacement}

@@ -4,29 +4,34 @@ import triton
 import triton.language as tl
 
 from flatout.ops.addressing import Axis, inside, offsets, widened
-from flatout.runtime.kernel_helpers import report_fault
+from flatout.runtime.coalescing import load, store
+from flatout.runtime.kernel_helpers import report_bad_index
 
 
-@triton.jit(do_not_specialize=["inline", "bits", "column_blocks"])
+@triton.jit(do_not_specialize=["inline", "bits", "first_site", "column_blocks"])
 def gather_kernel(
     source_ptr: tl.tensor,
     target_ptr: tl.tensor,
-    fault_ptr: tl.tensor,
+    log_ptr: tl.tensor,
     indices: tl.tuple,
     inline: tl.int64,
     bits: tl.int32,
+    first_site: tl.int32,
     indexed: tl.tuple,
     rows: Axis,
     columns: Axis,
     column_blocks: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    ASSERTS: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
     """Gather along each `Axis` of `indexed`. No index varies along the columns.
 
     `indices` has a pointer for each, or is the only one. If it is None, the host has checked the
     only one's values and packed them into `inline`, with `bits` for each.
+
+    A bad index is reported and gives NaN, or with `ASSERTS` stops the device as torch's would.
     """
     program = widened(tl.program_id(0), WIDE)
     row = program // column_blocks * ROWS + tl.arange(0, ROWS)[:, None]
@@ -44,12 +49,17 @@ def gather_kernel(
             index = tl.load(index_ptr + at, in_rows, other=0)
             size = indexed[which].length
             is_bad = (index < -size) | (index >= size)
-            report_fault(fault_ptr, 1, index, is_bad & in_rows)
+            report_bad_index(log_ptr, first_site + which, index, size, is_bad & in_rows)
+            if ASSERTS:
+                tl.device_assert(~(is_bad & in_rows), "ops.index: index out of bounds")
             index = tl.where(index < 0, index + size, index)
             found &= ~is_bad
         start += offsets(indexed[which], widened(index, WIDE), 0)
 
     in_columns = inside(columns, column)
-    values = tl.load(source_ptr + start + offsets(columns, column, 0), found & in_columns, other=0)
+    pointers = source_ptr + start + offsets(columns, column, 0)
+    # Other floats are copied as integers, in which they are NaN if every bit is set.
+    NAN: tl.constexpr = float("nan") if source_ptr.dtype.element_ty.is_floating() else -1
+    values = load(pointers, found & in_columns, FASTEST=1, OTHER=NAN)
     at = offsets(rows, row, 1) + offsets(columns, column, 1)
-    tl.store(target_ptr + at, values, in_rows & in_columns)
+    store(target_ptr + at, values, in_rows & in_columns, FASTEST=1)

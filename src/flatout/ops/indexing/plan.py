@@ -1,6 +1,5 @@
 """Launch settings for `x[indices]`, worked out once for each set of layouts."""
 
-import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -21,9 +20,11 @@ from flatout.ops.layout import (
     merged,
     needs_wide_offsets,
 )
-from flatout.runtime.faults import FaultFlag
+from flatout.runtime.faults import fault_log, register_sites
 from flatout.runtime.integers import ceil_div, next_power_of_2
 from flatout.runtime.launch import PlannedLaunch
+
+_FAULT = "ops.index got the index {index} for dimension {dim}, whose size is {bound}"
 
 
 class Tiling(NamedTuple):
@@ -39,15 +40,21 @@ def choose_tiling(columns: int, itemsize: int) -> Tiling:
 
 
 class GatherPlan:
-    """A gather along `dims` of one layout, with an index tensor for each."""
+    """A gather along `dims` of one layout, with an index tensor for each.
 
-    def __init__(self, source: Layout, dims: tuple[int, ...], indices: list[Layout]) -> None:
+    `asserts` makes a bad index on the GPU fatal, for a result in which NaN cannot show it.
+    """
+
+    def __init__(
+        self, source: Layout, dims: tuple[int, ...], indices: list[Layout], asserts: bool
+    ) -> None:
         self._bounds = [(dim, source.shape[dim]) for dim in dims]
         self._on_host = [is_on_host(index) for index in indices]
         # Host indices that fit in one kernel argument need no copy to the device.
         self._bits = source.shape[dims[0]].bit_length()
         self._is_inline = self._on_host == [True] and indices[0].numel * self._bits < 64
-        self._flag = _fault_flag(source.device)
+        self._log = fault_log(source.device)
+        asserts = asserts and not all(self._on_host)
         for index in indices:
             if index.device not in (source.device, torch.device("cpu")):
                 raise RuntimeError(
@@ -95,19 +102,22 @@ class GatherPlan:
             gather_kernel,
             (ceil_div(count(rows), tiling.rows) * column_blocks,),
             bits=self._bits,
+            first_site=register_sites(*(_FAULT.replace("{dim}", str(dim)) for dim in dims)),
             indexed=tuple(axis([dim], 1) for dim in indexed),
             rows=axis(rows, 2 + len(dims)),
-            columns=axis(columns, 2, [Dim(1, (0, 0))]),
+            columns=axis(columns, 2),
             column_blocks=column_blocks,
             ROWS=tiling.rows,
             COLUMNS=tiling.columns,
+            ASSERTS=asserts,
             WIDE=needs_wide_offsets(all_dims)
             or needs_wide_offsets(dims_of(source.shape, source.strides)),
             num_warps=tiling.warps,
+            debug=asserts,  # Without it Triton drops assertions, and with it adds its own.
+            sanitize_overflow=False,
         )
 
     def __call__(self, source: Tensor, *indices: Tensor) -> Tensor:
-        self.raise_fault()
         result = self._allocate()
         if self._launch is None:
             return result
@@ -117,18 +127,10 @@ class GatherPlan:
         if any(self._on_host):
             indices = tuple(self._uploaded(source.device, indices))
         if len(indices) == 1:
-            self._launch.run((source, result, self._flag.words, indices[0]), 0)
+            self._launch.run((source, result, self._log, indices[0]), 0)
         else:
-            self._launch(source, result, self._flag.words, indices, 0)
+            self._launch(source, result, self._log, indices, 0)
         return result
-
-    def raise_fault(self, wait: bool = False) -> None:
-        fault = self._flag.take(wait=wait)
-        if fault is not None:
-            raise IndexError(
-                f"indices held {fault[1]} in this or an earlier call of index, which gave zeros "
-                "for it; an index must be in [-size, size - 1] for the dimension that it indexes"
-            )
 
     def _packed(self, index: Tensor) -> int:
         values = (index if index.ndim == 1 else index.reshape(-1)).tolist()
@@ -151,8 +153,3 @@ class GatherPlan:
 
 def is_on_host(index: Layout) -> bool:
     return index.device.type == "cpu"
-
-
-@functools.cache
-def _fault_flag(device: torch.device) -> FaultFlag:
-    return FaultFlag(device)

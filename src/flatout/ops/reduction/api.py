@@ -26,6 +26,7 @@ from flatout.ops.rule import FEWEST_REDUCED, eager_sums_well
 from flatout.ops.shortcuts import recall, remember
 from flatout.runtime.backend import current_backend, use_kernel
 from flatout.runtime.dispatch import PLAIN_TYPES, is_ordinary
+from flatout.runtime.faults import raise_pending_fault
 
 if TYPE_CHECKING:
     from flatout.ops.reduction.plan import ReductionPlan
@@ -43,6 +44,7 @@ def sum(
     out: Tensor | None = None,
 ) -> Tensor:
     """The sum over `dim`, by default all dimensions, as `torch.sum`."""
+    raise_pending_fault()
     if dtype is None and out is None and _suits_eager("sum", input, dim):
         return torch.sum(input, dim, keepdim)
     return _reduce("sum", input, dim, keepdim, dtype, out)
@@ -57,6 +59,7 @@ def mean(
     out: Tensor | None = None,
 ) -> Tensor:
     """The mean over `dim`, by default all dimensions, as `torch.mean`."""
+    raise_pending_fault()
     if dtype is None and out is None and _suits_eager("mean", input, dim):
         return torch.mean(input, dim, keepdim)
     return _reduce("mean", input, dim, keepdim, dtype, out)
@@ -83,6 +86,7 @@ def min(
 
 
 def _find(name: str, input: Tensor, dim: Any, keepdim: bool, out: Any) -> Any:
+    raise_pending_fault()
     if type(dim) is not int and (dim is None or isinstance(dim, Tensor)):
         if keepdim:
             raise TypeError(f"keepdim is {keepdim!r}; it must be False unless dim is an integer")

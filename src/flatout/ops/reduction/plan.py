@@ -16,6 +16,7 @@ from flatout.ops.layout import (
     merged,
     needs_wide_offsets,
     pace,
+    stages_that_fit,
 )
 from flatout.ops.reduction.kernels import reduce_kernel
 from flatout.ops.values import triton_dtype
@@ -35,7 +36,8 @@ class Tiling(NamedTuple):
 
 def choose_tiling(steps: list[Dim], lanes: list[Dim], source: Layout) -> Tiling:
     """Tiles that keep loads contiguous, and enough programs to fill the card."""
-    multiprocessors = device_facts(source.device).multiprocessors
+    card = device_facts(source.device)
+    multiprocessors = card.multiprocessors
     length, lane_count = next_power_of_2(count(steps)), count(lanes)
     itemsize = min(max(source.dtype.itemsize, 2), 4)
     stages = 1
@@ -58,7 +60,7 @@ def choose_tiling(steps: list[Dim], lanes: list[Dim], source: Layout) -> Tiling:
         depth = min(tile // width, length)
         items = min(8 if is_aligned else 16, depth) if width >= 8 else 1
         if is_aligned and length > 2 * depth:  # Narrow copies to shared memory are very slow.
-            stages = 3
+            stages = stages_that_fit(3, tile * source.dtype.itemsize, card)
         wanted = 2 * multiprocessors
     programs, tiles = ceil_div(lane_count, width), ceil_div(count(steps), depth)
     spans = 1 if programs * 3 >= wanted or tiles <= 8 else min(wanted * 2 // programs, tiles // 2)
@@ -135,7 +137,7 @@ def _stage(
         reduce_kernel,
         (spans * lane_blocks,),
         steps=axis(steps, 2, lanes),
-        lanes=axis(lanes, 2, steps),
+        lanes=axis(lanes, 2),
         span_steps=span_steps,
         lane_blocks=lane_blocks,
         divisor=divisor if spans == 1 else None,

@@ -23,6 +23,7 @@ from flatout.ops.shortcuts import recall, remember
 from flatout.runtime.backend import use_kernel
 from flatout.runtime.checks import FLOATS, check_choice
 from flatout.runtime.dispatch import is_ordinary
+from flatout.runtime.faults import raise_pending_fault
 
 if TYPE_CHECKING:
     from flatout.ops.sampling.plan import SampleBackwardPlan, SamplePlan
@@ -41,6 +42,7 @@ def grid_sample(
     False. A coordinate that is NaN counts as −∞. An infinite one lies outside the image, or with
     reflection at its first edge, and gets no gradient.
     """
+    raise_pending_fault()
     options = (mode, padding_mode, bool(align_corners))
     if grid is not None and not is_dynamo_compiling():
         result = recall(options, input, grid)
@@ -125,6 +127,7 @@ def _try_backward(
 
 
 def _forward(image: Tensor, grid: Tensor, mode: str, padding: str, align_corners: bool) -> Tensor:
+    raise_pending_fault()
     options = (mode, padding, align_corners)
     samples = _try_sample(image, grid, options)
     return reference.sample(image, grid, options).contiguous() if samples is None else samples

@@ -27,6 +27,8 @@ from flatout.ops.shortcuts import recall, remember
 from flatout.runtime.backend import current_backend, use_kernel
 from flatout.runtime.checks import wrap_dim
 from flatout.runtime.dispatch import is_ordinary
+from flatout.runtime.faults import raise_pending_fault
+from flatout.runtime.precision import working_dtype
 
 if TYPE_CHECKING:
     from flatout.ops.scan.plan import ScanPlan
@@ -39,6 +41,7 @@ def cumsum(
     input: Tensor, dim: int, *, dtype: torch.dtype | None = None, out: Tensor | None = None
 ) -> Tensor:
     """Running sums along `dim`, as `torch.cumsum`. Half precision accumulates in fp32."""
+    raise_pending_fault()
     # `_scan` starts the same way, but eager's cumsum is too quick to leave time for calling it.
     if out is None and type(dim) is int and not is_dynamo_compiling():
         result = recall(("cumsum", dim, dtype), input)
@@ -70,6 +73,7 @@ def cummax(input: Tensor, dim: int, *, out: Pair | None = None) -> torch.return_
 
 
 def _scan(name: str, input: Tensor, dim: int, dtype: torch.dtype | None, out: Any) -> Any:
+    raise_pending_fault()
     if out is None and type(dim) is int and not is_dynamo_compiling():
         result = recall((name, dim, dtype), input)
         if result is not None:
@@ -102,13 +106,25 @@ def _packaged(name: str, results: Sequence[Tensor]) -> Any:
 
 
 def _by_torch(name: str, input: Tensor, dim: int, dtype: torch.dtype | None, out: Any) -> Any:
-    is_half = isinstance(input, Tensor) and reference.accumulates_in_half(input, dtype)
-    if is_half and out is None and not is_compiling() and current_backend() != "triton":
-        return _packaged(
-            name, reference.scan(name, input, dim, _autocast(name, input, dtype), False)
-        )
+    """torch's scan, but for its sums in half precision and its gradient of `logcumsumexp`."""
     options = {} if dtype is None else {"dtype": dtype}
-    return hand_over(getattr(torch, name), input, dim, out=out, **options)
+    by_torch = functools.partial(hand_over, getattr(torch, name), input, dim, out=out, **options)
+    if name in WITH_INDICES or not isinstance(input, Tensor):
+        return by_torch()
+    if not is_compiling() and current_backend() == "triton":
+        return by_torch()
+    if out is None:
+        dtype = _autocast(name, input, dtype)
+        if name == "logcumsumexp" and needs_grad(input) and input.is_floating_point():
+            if is_compiling() or not is_ordinary(input):
+                return reference.logcumsumexp(input, dim)
+            return _Scan.apply(name, input, dim, dtype, False)[0]
+    elif isinstance(out, Tensor):
+        dtype = dtype or out.dtype
+    if not reference.accumulates_in_half(input, dtype):
+        return by_torch()
+    (result,) = reference.scan(name, input, dim, dtype, False)
+    return result if out is None else by_torch().copy_(result)  # torch checks and resizes `out`.
 
 
 def _autocast(name: str, input: Tensor, dtype: torch.dtype | None) -> torch.dtype | None:
@@ -153,6 +169,7 @@ def _compute(
     reverse: bool,
     is_compiled: bool,
 ) -> list[Tensor]:
+    raise_pending_fault()
     # Inductor's CUDA graphs forbid allocations that outlive a call, as the shared board does.
     takes_kernel = is_ordinary(input) and use_kernel(input)
     plan = takes_kernel and _plan(name, describe(input), dim, dtype, reverse, is_compiled)
@@ -203,7 +220,7 @@ def _gradient(ctx: Any, grad: Tensor) -> Tensor:
 
     if ctx.name == "cumsum":
         return scanner("cumsum", grad, not ctx.reverse)
-    wide = torch.float32
+    wide = working_dtype(grad.dtype)
     if ctx.name in WITH_INDICES:
         (indices,) = ctx.saved_tensors
         return torch.zeros_like(grad, dtype=wide).scatter_add(ctx.dim, indices, grad.to(wide))
@@ -221,7 +238,8 @@ def _gradient(ctx: Any, grad: Tensor) -> Tensor:
 def _torch_gradient(name: str, grad: Tensor, input: Tensor, result: Tensor, dim: int) -> Tensor:
     if name == "cumprod":
         return torch.ops.aten.cumprod_backward(grad, input.to(result.dtype), dim, result)
-    return torch.autograd.grad(torch.logcumsumexp(input, dim), input, grad, create_graph=True)[0]
+    again = reference.logcumsumexp(input, dim)
+    return torch.autograd.grad(again, input, grad, create_graph=True)[0]
 
 
 def _replacement(name: str, input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:

@@ -1,5 +1,6 @@
 """Scans in plain PyTorch, and their gradients in terms of other scans."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -30,23 +31,39 @@ def accumulates_in_half(input: Tensor, dtype: torch.dtype | None) -> bool:
     return (dtype or input.dtype) in (torch.float16, torch.bfloat16) and not input.is_cpu
 
 
+def logcumsumexp(input: Tensor, dim: int) -> Tensor:
+    """For torch's autograd, whose own gradient is NaN if a row starts with masked inputs."""
+    is_masked = input == -math.inf
+    finite = input.masked_fill(is_masked, torch.finfo(input.dtype).min)
+    (result,) = scan("logcumsumexp", finite, dim, None, False)
+    return result.masked_fill((~is_masked).cumsum(dim) == 0, -math.inf)
+
+
 def cumprod_gradient(grad: Tensor, input: Tensor, result: Tensor, scanner: Scanner) -> Tensor:
     """Before a row's first zero, a quotient. At it, the products that skip it. After it, zero."""
+
+    def later_terms(products: Tensor) -> Tensor:
+        # A product that was not used adds nothing, even if it is infinite.
+        return scanner("cumsum", (grad * products).masked_fill(grad == 0, 0), True)
+
     is_zero = input == 0
     zeros_so_far = scanner("cumsum", is_zero, False)
     is_first_zero = is_zero & (zeros_so_far == 1)
     skipping = scanner("cumprod", input.masked_fill(is_first_zero, 1), False)
-    at_zero = scanner("cumsum", grad * skipping, True).masked_fill(~is_first_zero, 0)
-    return torch.where(zeros_so_far == 0, scanner("cumsum", grad * result, True) / input, at_zero)
+    at_zero = later_terms(skipping).masked_fill(~is_first_zero, 0)
+    terms = later_terms(result)
+    return torch.where(zeros_so_far == 0, (terms / input).masked_fill(terms == 0, 0), at_zero)
 
 
 def logcumsumexp_gradient(grad: Tensor, input: Tensor, result: Tensor, scanner: Scanner) -> Tensor:
-    """Σ over j ≥ i of grad[j]·exp(input[i] − result[j]), with each sign summed in log space."""
-    lowest = torch.finfo(grad.dtype).min
-    magnitude = grad.abs().log()
+    """Σ over j ≥ i of grad[j]·exp(input[i] − result[j]), with each sign summed in log space.
+
+    An input of -inf is masked, and gets none. Nor does one that reaches no result that was used.
+    """
+    terms, is_masked = grad.abs().log() - result, input == -math.inf
 
     def part(chosen: Tensor) -> Tensor:
-        terms = torch.where(chosen, magnitude, lowest) - result
-        return (scanner("logcumsumexp", terms, True) + input).exp()
+        totals = scanner("logcumsumexp", terms.masked_fill(~chosen, -math.inf), True)
+        return (totals + input).exp().masked_fill(is_masked | (totals == -math.inf), 0)
 
-    return part(grad > 0) - part(grad < 0)
+    return part(~(grad <= 0)) - part(grad < 0)  # The first takes NaN too, which must show.

@@ -3,9 +3,7 @@
 import math
 from typing import NamedTuple
 
-import torch
-
-from flatout.ops.layout import Dim, Layout, count, pace
+from flatout.ops.layout import Dim, Layout, count, pace, stages_that_fit
 from flatout.ops.scan.reference import WITH_INDICES
 from flatout.runtime.device import device_facts
 from flatout.runtime.integers import ceil_div, next_power_of_2
@@ -33,24 +31,26 @@ class Tiling(NamedTuple):
 
     @property
     def compiler_options(self) -> dict[str, int]:
-        if self.most_registers is None or torch.version.hip:
+        if self.most_registers is None:
             return {"num_warps": self.warps}
         return {"num_warps": self.warps, "maxnreg": self.most_registers}
 
 
 def choose_tiling(name: str, step: Dim, lanes: list[Dim], source: Layout) -> Tiling:
     """Tiles that keep accesses contiguous, and enough programs to fill the card."""
-    multiprocessors = device_facts(source.device).multiprocessors
+    card = device_facts(source.device)
     itemsize = min(max(source.dtype.itemsize, 2), 4)
     has_wide_state = name in WITH_INDICES or not source.dtype.is_floating_point
     if not lanes or all(pace(step, each) < pace(lanes[-1], each) for each in (0, 1)):
         groups = max(min(next_power_of_2(step.size), 1024 if has_wide_state else 2048), 4)
-        tiling, enough = Tiling(groups, 1, max(1, 512 // groups), 4), 4 * multiprocessors
-        if has_wide_state:  # So that eight programs share a multiprocessor.
+        tiling, enough = Tiling(groups, 1, max(1, 512 // groups), 4), 4 * card.multiprocessors
+        if has_wide_state and card.is_nvidia:  # So that eight programs share a multiprocessor.
             tiling = tiling._replace(most_registers=64)
     else:
-        enough = 3 * multiprocessors // 4
+        enough = 3 * card.multiprocessors // 4
         tiling = _column_tiling(name, step, lanes, itemsize, has_wide_state, enough)
+        tile_bytes = tiling.groups * tiling.items * tiling.lanes * source.dtype.itemsize
+        tiling = tiling._replace(stages=stages_that_fit(tiling.stages, tile_bytes, card))
 
     tiles = ceil_div(step.size, tiling.groups * tiling.items)
     if tiles <= 8 or ceil_div(count(lanes), tiling.lanes) >= enough:
