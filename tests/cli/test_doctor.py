@@ -1,25 +1,51 @@
+import pytest
 import torch
 
 import flatout
-from flatout import ops
 from flatout.bench import diagnosis
+from flatout.bench.spot_checks import SPOT_CHECKS
+from flatout.runtime.backend import why_no_kernels
+from flatout.runtime.launch import Launch, PlannedLaunch
+from support.ahead_of_time import CARDS
 from support.command import run_flatout
 
 
-def test_doctor_names_each_features_path_and_runs_a_kernel(capsys):
+def test_doctor_names_each_features_path_and_checks_its_kernels(capsys):
     with flatout.backend("reference"):
         done = run_flatout(capsys, "doctor")
-    assert done.status == 0
+    assert done.status == 0, done.out
     assert f"torch {torch.__version__}" in done.out
-    assert done.out.count("the backend is set to 'reference'") == 5
-    assert "cumsum is right" in done.out
+    assert done.out.count("the backend is set to 'reference'") == 6
+    assert done.out.count("right to") == len(SPOT_CHECKS) == 10
 
 
-def test_a_wrong_kernel_is_a_failure(capsys, monkeypatch):
-    monkeypatch.setattr(ops, "cumsum", lambda values, dim: values)
+@pytest.fixture
+def idle_kernels(monkeypatch):
+    """Kernels do nothing, so their results are NaN, with which deterministic mode fills memory."""
+    monkeypatch.setattr(Launch, "__call__", lambda *_, **__: None)
+    monkeypatch.setattr(PlannedLaunch, "run", lambda *_, **__: None)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="would leave garbage in a GPU's scratch")
+def test_every_check_fails_if_its_kernels_do_not_work(capsys, idle_kernels):
     done = run_flatout(capsys, "doctor")
     assert done.status == 1
     assert "WRONG" in done.out
+    assert "right to" not in done.out
+
+
+@pytest.mark.parametrize(
+    ("card", "reason", "features"),
+    [(75, "tensor cores only from compute capability 8.0", 3), ("gfx942", "only on NVIDIA", 6)],
+)
+def test_doctor_says_why_a_card_takes_the_reference_path(monkeypatch, card, reason, features):
+    monkeypatch.setattr("flatout.runtime.device._cuda_facts", lambda index: CARDS[card])
+    monkeypatch.setattr(diagnosis, "why_no_kernels", why_no_kernels.__wrapped__)
+    texts = [finding.text for finding in diagnosis._paths(torch.device("cuda", 0))]
+    assert sum(reason in text for text in texts) == features
 
 
 def test_what_is_missing_comes_with_its_remedy(capsys, monkeypatch):

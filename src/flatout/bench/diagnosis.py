@@ -10,22 +10,25 @@ import torch
 from flatout.bench.machine import installed_version, resolve_device, versions
 from flatout.bench.measuring import one_line
 from flatout.bench.monitor import Monitor
+from flatout.bench.spot_checks import SPOT_CHECKS, SpotCheck
 from flatout.runtime.backend import (
-    backend,
     current_backend,
     interpreting,
     triton_installed,
     use_kernel,
+    why_no_kernels,
 )
 from flatout.runtime.device import device_facts
+from flatout.runtime.progress import progress
 
-# What each feature does on the kernel path, and on the reference path.
+# Each feature's kernels, whether they need tensor cores, and what runs in their place.
 _FEATURES = {
-    "optim": ("fused multi-tensor kernels", "PyTorch reference"),
-    "sparse_coding": ("tensor-core kernels", "PyTorch reference"),
-    "embedding": ("tensor-train kernels", "PyTorch reference"),
-    "ops": ("kernels, or torch's own op where that is as fast", "torch's own ops"),
-    "padding": ("padded products where they are faster", "torch's own products"),
+    "optim": ("fused multi-tensor kernels", False, "PyTorch reference"),
+    "optim's matrix products": ("tensor-core kernels", True, "PyTorch reference"),
+    "sparse_coding": ("tensor-core kernels", True, "PyTorch reference"),
+    "embedding": ("tensor-train kernels", True, "PyTorch reference"),
+    "ops": ("kernels, or torch's own op where that is as fast", False, "torch's own ops"),
+    "padding": ("padded products where they are faster", False, "torch's own products"),
 }
 _OPTIONAL = {
     "matplotlib": ("plots", "pip install '.[report]'"),
@@ -41,7 +44,7 @@ class Finding:
     subject: str
     text: str
     advice: str = ""
-    broken: bool = False  # Calls will fail, rather than just be slower.
+    broken: bool = False  # Calls will fail or be wrong, rather than just be slower.
 
 
 def diagnose() -> list[Finding]:
@@ -51,7 +54,7 @@ def diagnose() -> list[Finding]:
     return [
         Finding("Versions", software),
         *_devices(monitor),
-        *_paths(device),
+        *_backend(device),
         *_optional_packages(),
     ]
 
@@ -63,8 +66,6 @@ def _devices(monitor: Monitor) -> Iterator[Finding]:
             f"cuda:{index}",
             f"{card.name}, capability {card.capability[0]}.{card.capability[1]}, "
             f"{card.multiprocessors} multiprocessors, {card.memory_bytes / 2**30:.0f} GiB",
-            "Cards older than Ampere are untested: if a kernel fails, set "
-            "FLATOUT_BACKEND=reference." * (card.capability < (8, 0)),
         )
     if others := monitor.other_processes():
         yield Finding("Other users", f"{others} on this card", "Benchmark on an idle card.")
@@ -78,44 +79,61 @@ def _devices(monitor: Monitor) -> Iterator[Finding]:
         yield Finding("GPU", "none: this is a CPU build of torch", advice)
 
 
-def _paths(device: torch.device) -> Iterator[Finding]:
+def _backend(device: torch.device) -> Iterator[Finding]:
     try:
-        kernels = use_kernel(torch.empty(0, device=device))
+        use_kernel(torch.empty(0, device=device))
     except ValueError as error:
         yield Finding("Backend", str(error), "Unset FLATOUT_BACKEND.", broken=True)
-        return
-
-    if current_backend() != "auto":
-        reason = f"the backend is set to {current_backend()!r}"
-    elif device.type != "cuda":
-        reason = "there is no GPU"
     else:
-        reason = "tensors on the GPU get them" if kernels else "Triton is not installed"
-    for feature, (on_kernels, on_reference) in _FEATURES.items():
-        yield Finding(feature, f"{on_kernels if kernels else on_reference}: {reason}")
+        yield from _paths(device)
+        yield from _kernels(device)
 
+
+def _paths(device: torch.device) -> Iterator[Finding]:
+    for feature, (on_kernels, tensor_cores, on_reference) in _FEATURES.items():
+        if current_backend() != "auto":
+            path = on_kernels if current_backend() == "triton" else on_reference
+            yield Finding(feature, f"{path}: the backend is set to {current_backend()!r}")
+        elif reason := _why_no_kernels(device, tensor_cores):
+            yield Finding(feature, f"{on_reference}: {reason}")
+        else:
+            yield Finding(feature, f"{on_kernels}: tensors on the GPU get them")
+
+
+def _kernels(device: torch.device) -> Iterator[Finding]:
     if not triton_installed():
         advice = "For kernels, run `pip install triton`. It exists for Linux only."
-        yield Finding("Test kernel", "not run: Triton is not installed", advice)
+        yield Finding("Kernels", "not checked: Triton is not installed", advice)
     elif device.type == "cuda" or interpreting():
-        yield _try_kernel(device)
+        with progress("Checking kernels", len(SPOT_CHECKS)) as advance:
+            for check in SPOT_CHECKS:
+                yield _check_kernels(check, device)
+                advance(1)
     else:
-        advice = "To try a kernel on the CPU, run `TRITON_INTERPRET=1 flatout doctor`."
-        yield Finding("Test kernel", "not run: there is no GPU", advice)
+        advice = "To check the kernels on the CPU, run `TRITON_INTERPRET=1 flatout doctor`."
+        yield Finding("Kernels", "not checked: there is no GPU", advice)
 
 
-def _try_kernel(device: torch.device) -> Finding:
-    from flatout import ops
+def _why_no_kernels(device: torch.device, tensor_cores: bool) -> str | None:
+    if device.type != "cuda":
+        return "there is no GPU"
+    return why_no_kernels(device.index or 0, tensor_cores)
 
-    values = torch.arange(64.0 * 48, device=device).reshape(64, 48)
+
+def _check_kernels(check: SpotCheck, device: torch.device) -> Finding:
+    subject = f"Kernels: {check.family}"
+    is_asked_for = interpreting() or current_backend() == "triton"
+    if not is_asked_for and (reason := _why_no_kernels(device, check.tensor_cores)):
+        return Finding(subject, f"not checked: {reason}")
     try:
-        with backend("triton"):
-            right = torch.equal(ops.cumsum(values, 0), values.cumsum(0))
-    except Exception as error:
-        return Finding("Test kernel", one_line(error), _kernel_advice(), broken=True)
-    if not right:
-        return Finding("Test kernel", "cumsum is WRONG", _kernel_advice(), broken=True)
-    return Finding("Test kernel", f"cumsum is right, {'interpreted' if interpreting() else device}")
+        error = check.error(device)
+    except Exception as failure:
+        return Finding(subject, one_line(failure), _kernel_advice(), broken=True)
+    if not error <= check.tolerance:
+        text = f"WRONG: off by {error:.1e}, where {check.tolerance:g} is allowed"
+        advice = "Set FLATOUT_BACKEND=reference, and report this with the versions above."
+        return Finding(subject, text, advice, broken=True)
+    return Finding(subject, f"right to {error:.0e}, {'interpreted' if interpreting() else device}")
 
 
 def _kernel_advice() -> str:
