@@ -46,13 +46,13 @@ def main():
     trainer = transformers.Trainer(
         model=model,
         train_dataset=blocks_of(text, tokenizer, options.length),
-        optimizer_cls_and_kwargs=(optim.AdamW, {"lr": 1e-4}),
+        optimizer_cls_and_kwargs=(optim.AdamW, {"lr": 1e-4, "max_grad_norm": 1.0}),
         args=transformers.TrainingArguments(
             output_dir=str(options.output),
             max_steps=options.steps,
             per_device_train_batch_size=options.batch_size,
             gradient_accumulation_steps=2,
-            max_grad_norm=1.0,
+            max_grad_norm=0,
             weight_decay=0.01,
             lr_scheduler_type="cosine",
             bf16=not options.fp32,
@@ -64,6 +64,8 @@ def main():
             report_to="none",
         ),
     )
+    # The optimizer clips. Told not to, the Trainer would still take the norm and multiply by one.
+    trainer.accelerator.clip_grad_norm_ = lambda *_: None
     checkpoint = last_checkpoint(options.output)
     trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
 

@@ -1,28 +1,21 @@
 """A run that is killed and resumed inside a trainer follows the curve of one that is not."""
 
+import itertools
 import re
 import runpy
-import signal
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TEXT = "It is a truth that a kernel in want of a benchmark must be wrong. " * 8
 
-KILLED_AFTER_STEP = """
-import itertools, os, runpy, signal, sys
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
-last, steps = int(sys.argv[1]), itertools.count(1)
-kill = lambda: os.kill(os.getpid(), signal.SIGKILL)
-register_optimizer_step_post_hook(lambda *_: next(steps) < last or kill())
-sys.argv = sys.argv[2:]
-runpy.run_path(sys.argv[0], run_name="__main__")
-"""
+class Killed(BaseException):
+    """No trainer handles this, so it leaves only the checkpoints that a signal would."""
 
 
 @pytest.fixture
@@ -39,17 +32,21 @@ def curves(tmp_path, monkeypatch, capsys):
     def both(example, flags, kill_after):
         (tmp_path / "text").write_text(TEXT)
         command = [str(EXAMPLES / example), "--text", str(tmp_path / "text"), *flags.split()]
-        killer = [sys.executable, "-c", KILLED_AFTER_STEP, str(kill_after)]
-        killed = subprocess.run(
-            [*killer, *command, "--output", tmp_path / "killed"], capture_output=True
-        )
-        assert killed.returncode == -signal.SIGKILL, killed.stderr.decode()[-3000:]
+        steps = itertools.count(1)
+
+        def kill(*_):
+            if next(steps) == kill_after:
+                raise Killed
+
+        with register_optimizer_step_post_hook(kill), pytest.raises(Killed):
+            run(command, "killed")
+        capsys.readouterr()
         return run(command, "whole"), run(command, "killed")
 
     return both
 
 
-def test_the_hugging_face_trainer(curves, tmp_path):
+def test_the_hugging_face_trainer(curves, tmp_path, monkeypatch):
     transformers = pytest.importorskip("transformers")
     letters = {letter: index for index, letter in enumerate(sorted(set(TEXT.replace(" ", "Ġ"))))}
     folder = tmp_path / "model"
@@ -58,6 +55,7 @@ def test_the_hugging_face_trainer(curves, tmp_path):
     config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
     transformers.GPT2LMHeadModel(config).save_pretrained(folder)
 
+    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", None)  # The fused clip must replace it.
     flags = f"--model {folder} --steps 6 --save-every 3 --length 16 --batch-size 4"
     whole, resumed = curves("finetune_with_trainer.py", flags, kill_after=5)
     assert len(whole) == 6

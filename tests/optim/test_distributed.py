@@ -1,15 +1,19 @@
 """Real torchrun jobs. Each runs every scenario, since starting one takes seconds."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import flatout
 from flatout import optim
 from flatout.compat import heavyball
+from flatout.optim.engine.shards import add_over_shards
 from support.accuracy import relative_error
 from support.optim_contract import joined
 from support.ranks import run_on_ranks
@@ -35,6 +39,8 @@ CLASSES = {
     },
     "heavyball.AdamW": heavyball.AdamW,
 }
+# One for each form of state: none, made at once, scalars, weights, and a count for the group.
+RESHARDED = ("SGD", "Adagrad", "NAdam", "HyperBallAdamW", "SUDSAdamW", "SFAdamW", "heavyball.AdamW")
 SHAPES = [(7, 40), (1, 9), (5,), (6, 32)]  # Uneven shards, and empty ones.
 
 needs_fsdp = pytest.mark.skipif(torch.cuda.is_available(), reason="FSDP needs a GPU for each rank")
@@ -167,6 +173,33 @@ def resharded_in_fsdp1(folder, rows, *, save):
         return joined(model.parameters())
 
 
+class OnlyWhatNcclTakes(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        from torch.distributed.tensor import DTensor
+
+        if DTensor in types:
+            return NotImplemented  # It comes back as the collectives that it needs.
+        if "c10d" in op.namespace:
+            assert all(getattr(x, "dtype", None) is not torch.int16 for x in tree_leaves(args)), op
+        return op(*args, **(kwargs or {}))
+
+
+def gathered_with_16_bit_corrections(mesh):
+    """Shards that are gathered into one process's optimizer, by torch and by Flatout."""
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict
+
+    model, whole = Tensors(torch.float32, mesh), Tensors(torch.float32)
+    optimizer, reader = (optim.AdamW(x.parameters(), ecc="bf16+16") for x in (model, whole))
+    model.take_steps(optimizer, [0])
+    options, results = StateDictOptions(full_state_dict=True), []
+    with OnlyWhatNcclTakes():
+        full = get_optimizer_state_dict(model, optimizer, options=options)
+        for saved in (full, optimizer.state_dict()):
+            reader.load_state_dict(saved)
+            results.append(joined(reader._read(x, "exp_avg") for x in whole.tensors))
+    return results
+
+
 def check_that_ddp_refuses_steps_in_backward():
     model, other = (nn.parallel.DistributedDataParallel(make_model()) for _ in range(2))
     inputs = torch.ones(1, 6, device=where())
@@ -178,17 +211,20 @@ def check_that_ddp_refuses_steps_in_backward():
 
 
 def every_class(folder, mesh):
-    """Each under DDP and FSDP2, and through a checkpoint that 2 ranks write."""
+    """Each under DDP on 2 ranks and FSDP2 on 3, and some through a checkpoint that 2 write."""
     from torch.distributed.fsdp import fully_shard
 
     rows, results = slice(dist.get_rank(), None, mesh.size()), {}
     for name, cls in CLASSES.items():
-        model = nn.parallel.DistributedDataParallel(make_model())
-        fit(model, cls(model.parameters(), lr=0.1), rows)
-        results[name, "ddp"] = joined(model.parameters())
-        model = fully_shard(make_model(), mesh=mesh)
-        fit(model, cls(model.parameters(), lr=0.1), rows)
-        results[name, "fsdp2"] = gathered(model.parameters())
+        if mesh.size() == 2:
+            model = nn.parallel.DistributedDataParallel(make_model())
+            fit(model, cls(model.parameters(), lr=0.1), rows)
+            results[name, "wrapped"] = joined(model.parameters())
+        else:
+            model = fully_shard(make_model(), mesh=mesh)
+            fit(model, cls(model.parameters(), lr=0.1), rows)
+            results[name, "wrapped"] = gathered(model.parameters())
+    for name in RESHARDED:
         plain = {"name": name, "dtype": torch.float32, "options": {}}
         results[name, "ended"] = checkpointed(
             f"{folder}/{name}", mesh, save=mesh.size() == 2, **plain
@@ -215,6 +251,7 @@ def under_wrappers(folder, mesh):
     model = fully_shard(make_model(), mesh=mesh)
     fit(model, optim.AdamW(model.parameters(), lr=0.1, **NORMS), rows)
     results["fsdp2"] = gathered(model.parameters())
+    results["corrected"] = gathered_with_16_bit_corrections(mesh)
 
     model = FullyShardedDataParallel(make_model(), use_orig_params=True, device_id=where())
     fit(model, optim.AdamW(model.parameters(), lr=0.1), rows)
@@ -234,9 +271,9 @@ def job(folder):
     results = under_wrappers(folder, mesh)
     for label, (name, options, on_kernels) in SCENARIOS.items():
         with flatout.backend("triton" if on_kernels and mesh.size() == 2 else "auto"):
-            results[label] = stepped(name, options, mesh=mesh)
+            results[label] = stepped(name, options, mesh=mesh, steps=2)
     with flatout.backend("triton"):
-        results["rounded"] = stepped("AdamW", {}, torch.bfloat16, mesh)
+        results["rounded"] = stepped("AdamW", {}, torch.bfloat16, mesh, steps=2)
     if mesh.size() == 2:
         results["saved"] = checkpointed(folder, mesh, save=True)
     results["resumed"] = checkpointed(folder, mesh, save=False)
@@ -257,13 +294,13 @@ def jobs(folder):
 def test_shards_match_one_process(label, jobs):
     name, options, _ = SCENARIOS[label]
     start = stepped(name, options, steps=0)
-    expected = stepped(name, options) - start
+    expected = stepped(name, options, steps=2) - start
     for results in jobs.values():
         assert relative_error(results[0][label] - start, expected) < 1e-4
 
 
 def test_sharding_does_not_change_the_rounding_noise(jobs, kernels):
-    expected = stepped("AdamW", {}, torch.bfloat16)
+    expected = stepped("AdamW", {}, torch.bfloat16, steps=2)
     assert all(torch.equal(results[-1]["rounded"], expected) for results in jobs.values())
 
 
@@ -294,13 +331,12 @@ def test_every_class_matches_one_process_under_ddp_and_fsdp2(name, jobs):
     fit(model, CLASSES[name](model.parameters(), lr=0.1))
     expected = joined(model.parameters()) - start
     for results in jobs.values():
-        for wrapper in ("ddp", "fsdp2"):
-            assert relative_error(results[-1][name, wrapper] - start, expected) < 1e-4, wrapper
+        assert relative_error(results[-1][name, "wrapped"] - start, expected) < 1e-4
 
 
 @needs_fsdp
 @pytest.mark.parametrize(
-    "key", ["fsdp1 ended", "fsdp1 resharded", *((name, "ended") for name in CLASSES)], ids=str
+    "key", ["fsdp1 ended", "fsdp1 resharded", *((name, "ended") for name in RESHARDED)], ids=str
 )
 def test_a_checkpoint_of_2_ranks_resumes_on_3(key, jobs):
     assert relative_error(jobs[3][0][key], jobs[2][0][key]) < 1e-5
@@ -313,3 +349,20 @@ def test_a_compressed_checkpoint_of_2_ranks_resumes_on_2_3_or_1(jobs, folder):
     halfway = stepped("AdamW", COMPRESSED, torch.bfloat16, steps=2)
     for resumed in (jobs[3][0]["resumed"], checkpointed(folder, None, save=False)):
         assert relative_error(resumed - halfway, expected - halfway) < 0.1
+
+
+@needs_fsdp
+def test_16_bit_corrections_are_gathered_in_a_dtype_that_nccl_has(jobs):
+    expected = joined(Tensors(torch.float32).draw(1, torch.float32)) * 0.1
+    for moments in jobs[3][0]["corrected"]:
+        assert relative_error(moments, expected) < 1e-6
+
+
+def test_the_sums_of_offloaded_shards_are_added_on_the_meshs_device(device, monkeypatch):
+    """A mesh on the GPU with sums on the CPU, or without a GPU, one device posing for another."""
+    mesh = SimpleNamespace(device_type="cuda" if device.type == "cuda" else "cpu:0", get_group=int)
+    sums, sent = torch.ones(2), []
+    monkeypatch.setattr(dist, "all_reduce", lambda x, group: sent.append(x.mul_(3)))
+    add_over_shards((mesh, (0,)), sums)
+    assert sums.tolist() == [3, 3]
+    assert sent[0] is not sums

@@ -1,11 +1,13 @@
 """What only a compiler or a GPU can show."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
 
 from flatout import optim
+from flatout.optim.engine import batch
 from flatout.optim.engine.fused import upload_as_arguments
 from support.accuracy import relative_error
 from support.optim_contract import SHAPES, assert_identical, give_grads, joined, make_params, train
@@ -24,6 +26,7 @@ def step_once(name, dtype, options):
         ("AdamW", torch.bfloat16, {}),
         ("AdamW", torch.bfloat16, {"param_ecc": "bf16+8", "state_dtype": torch.int8}),
         ("NAdam", torch.float16, {"lr": torch.tensor(0.1), "caution": True}),
+        ("SFAdamW", torch.float16, {"ecc": "fp16+16", "gradient_clipping": "mu_law"}),
     ],
 )
 def test_compiles_ahead_with_wide_loads_and_no_spills(name, dtype, options, compile_ahead):
@@ -34,12 +37,16 @@ def test_compiles_ahead_with_wide_loads_and_no_spills(name, dtype, options, comp
             assert kernel.registers <= 128
 
 
-def write_words():
+def capture_and_shard():
     upload_as_arguments(torch.arange(3), torch.device("cpu"))
+    sharding = mock.patch.object(batch, "sharding_of", return_value="some ranks")
+    with sharding, mock.patch.object(batch, "add_over_shards"):
+        step_once("SGD", torch.float32, {"update_clipping": "l2"})
 
 
-def test_the_table_writer_compiles_ahead(compile_ahead):
-    assert len(compile_ahead(write_words)) == 1
+def test_the_kernels_for_graphs_and_shards_compile_ahead(compile_ahead):
+    names = {kernel.name for kernel in compile_ahead(capture_and_shard)}
+    assert {"write_words", "collect_sums_kernel"} <= names
 
 
 def test_words_sent_as_arguments_arrive_whole(device):

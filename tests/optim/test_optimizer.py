@@ -4,12 +4,15 @@ import copy
 import gc
 import pickle
 import weakref
+from collections import UserList
 from unittest import mock
 
+import numpy
 import pytest
 import torch
 
 from flatout import optim
+from flatout.runtime import faults
 from flatout.runtime.launch import Launch
 from support.accuracy import relative_error
 from support.optim_contract import (
@@ -51,6 +54,27 @@ def transpose_param_data(optimizer, params):
     params[0].data = params[0].data.t()
 
 
+def move_one_moment(optimizer, params):
+    optimizer.state[params[1]]["exp_avg"].data = torch.zeros_like(params[1])
+
+
+def move_one_count(optimizer, params):
+    count = optimizer.state[params[1]]["step"]
+    count.data = count + 7
+
+
+def set_one_moment(optimizer, params):
+    optimizer.state[params[1]]["exp_avg_sq"].set_(torch.ones_like(params[1]))
+
+
+def swap_one_moment(optimizer, params):
+    torch.utils.swap_tensors(optimizer.state[params[1]]["exp_avg"], torch.ones_like(params[1]))
+
+
+def transpose_one_moment(optimizer, params):
+    optimizer.state[params[0]]["exp_avg"].t_()
+
+
 def replace_param(optimizer, params):
     params[1] = optimizer.param_groups[0]["params"][1] = torch.nn.Parameter(params[1].data[:3] * 2)
 
@@ -65,6 +89,7 @@ CHANGES = {
     for change in (
         *(replace_state_tensor, replace_state_entry, replace_all_state, move_state_data),
         *(move_param_data, transpose_param_data, replace_param, add_group),
+        *(move_one_moment, move_one_count, set_one_moment, swap_one_moment, transpose_one_moment),
     )
 } | {
     "clear_state": lambda optimizer, params: optimizer.state.clear(),
@@ -74,7 +99,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_changes_between_steps_are_honoured_as_torch_honours_them(change, device, backend):
+def test_changes_between_steps_are_honoured_as_torch_honours_them(change, device):
     results = []
     for library in (optim, torch.optim):
         params = make_params(SHAPES, device)
@@ -83,6 +108,95 @@ def test_changes_between_steps_are_honoured_as_torch_honours_them(change, device
         CHANGES[change](optimizer, params)
         results.append(train(optimizer, params, [2]))
     assert relative_error(*results) < 1e-6
+
+
+@pytest.mark.parametrize("others", [1, 130])
+def test_a_transposed_parameter_is_noticed_though_its_gradient_stays(others, device):
+    results = []
+    for library in (optim, torch.optim):
+        params = make_params([(2,)] * others + [(3, 3)], device)
+        optimizer = library.AdamW(params, lr=0.1, foreach=False)
+        train(optimizer, params, 1)
+        params[-1].data = params[-1].data.t()
+        optimizer.step()
+        results.append(joined(params[-1:]))
+    assert relative_error(*results) < 1e-6
+
+
+def test_a_stages_state_is_watched_too(device):
+    results = []
+    for in_place in (False, True):
+        params = make_params([(3, 3)] * 2, device)
+        optimizer = optim.SOAP(params, lr=0.1)
+        train(optimizer, params, 2)
+        basis, identity = optimizer.state[params[1]]["basis.0.0"], torch.eye(3, device=device)
+        basis.data = basis.copy_(identity) if in_place else identity.expand_as(basis).clone()
+        results.append(train(optimizer, params, [2]))
+    assert relative_error(*results) < 1e-5
+
+
+def test_state_tensors_are_saved_and_copied_as_plain_ones():
+    params = make_params(SHAPES, "cpu")
+    optimizer = optim.AdamW(params)
+    train(optimizer, params, 1)
+    live = dict(optimizer.state[params[0]])
+    for state in (through_a_file(live), copy.deepcopy(live), optimizer.state_dict()["state"][0]):
+        assert {type(tensor) for tensor in state.values()} == {torch.Tensor}
+        assert_identical(state, live)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_gradients_are_unscaled_after_a_scalers_step(sparse, device, backend):
+    param = torch.zeros(2, device=device)
+    optimizer, scaler = optim.SGD([param], lr=1.0), torch.amp.GradScaler(device.type)
+    grad = scaler.scale(torch.tensor([1.0, 3.0], device=device))
+    param.grad = grad.to_sparse() if sparse else grad
+    scaler.step(optimizer)
+    assert param.grad.to_dense().tolist() == (-param).tolist() == [1, 3]
+
+
+@pytest.mark.parametrize("betas", [numpy.array([0.5, 0.75]), UserList([0.5, numpy.float32(0.75)])])
+def test_hyperparameters_are_stored_as_plain_numbers(betas):
+    params = make_params(SHAPES, "cpu")
+    groups = [{"params": params[:1]}, {"params": params[1:], "betas": betas}]
+    optimizer = optim.AdamW(groups, numpy.array(0.25), betas, warmup_steps=numpy.int64(1))
+    for group in optimizer.param_groups:
+        assert (
+            repr([group["lr"], group["betas"], group["warmup_steps"]]) == "[0.25, (0.5, 0.75), 1]"
+        )
+        group.update(lr=numpy.float64(0.125), betas=betas)  # As a hand-written schedule might.
+    optimizer.param_groups[0]["maximize"] = numpy.True_
+    train(optimizer, params, 1)
+    assert through_a_file(optimizer.state_dict())["param_groups"][0]["betas"] == (0.5, 0.75)
+
+
+def test_a_pending_bad_index_is_raised_before_any_write(device):
+    params = make_params(SHAPES, "cpu")
+    start, site = joined(params), faults.register_sites("a look-up before the step failed")
+    faults.fault_log(device)[0] = site
+    with pytest.raises(IndexError, match="look-up before"):
+        train(optim.SGD(params), params, 1)
+    assert_identical(joined(params), start)
+
+
+@pytest.mark.parametrize("name", ["NAdam", "HyperBallAdamW", "SFAdamW", "SUDSAdamW"])
+def test_a_device_without_float64_gets_none(name, request):
+    def run():
+        params = make_params(SHAPES, "cpu")
+        optimizer = getattr(optim, name)(params, lr=0.1, max_grad_norm=1.0, caution=True)
+        optimizer.load_state_dict(saved)
+        for step in (1, 2):
+            give_grads(params, step)
+            optimizer.step()
+        return params
+
+    params = make_params(SHAPES, "cpu")
+    first = getattr(optim, name)(params, lr=0.1, max_grad_norm=1.0, caution=True)
+    train(first, params, 1)
+    saved = first.state_dict()
+    expected = run()
+    request.getfixturevalue("without_float64")
+    assert all(map(torch.allclose, run(), expected, [1e-4] * 2))
 
 
 def test_a_parameter_replaced_by_its_equal_is_noticed(device):
@@ -316,3 +430,30 @@ def test_steps_inside_a_full_graph_compile(compiler, device):
             train(optimizers[1], twins, [index])
             torch.testing.assert_close(step(), twins[0].sum() - before)
     assert_identical(params, twins)
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
+def test_settings_changed_inside_a_compiled_function_count_at_once(compiler, device):
+    params = [torch.zeros(1, device=device) for _ in range(3)]
+    rates = [1, 1, torch.ones((), device=device)]
+    optimizers = [optim.SGD([param], lr=lr) for param, lr in zip(params, rates, strict=True)]
+
+    torch.compiler.reset()
+
+    @torch.compile(fullgraph=True, backend=compiler)
+    def step(number, tensor):
+        optimizers[0].param_groups[0]["lr"] = number
+        optimizers[1].param_groups[0].update(
+            lr=tensor, maximize=True, update_clipping="softsign", state_dtype=torch.float32
+        )
+        rates[2].copy_(tensor)
+        for optimizer in optimizers:
+            optimizer.step()
+
+    with torch._dynamo.config.patch(recompile_limit=2):  # The second takes `number` as a variable.
+        for lr in (0.5, 0.25, 0.125):
+            for param in params:
+                param.zero_().grad = torch.full_like(param, 3)
+            step(lr, torch.tensor(lr, device=device))
+            assert joined(params).tolist() == pytest.approx([-3 * lr, 1.5 * lr, -3 * lr])
+    assert optimizers[0].param_groups[0]["lr"] == 0.125

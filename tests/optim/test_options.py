@@ -1,4 +1,5 @@
 import copy
+import functools
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from support.optim_contract import (
     give_grads,
     joined,
     make_params,
+    moves,
     through_a_file,
     train,
 )
@@ -146,3 +148,98 @@ def test_the_mode_is_saved_and_switching_is_idempotent(name, device):
         resumed.step()
     resumed.train().train()
     assert relative_error(joined(copies), training) < 1e-6
+
+
+def test_the_trained_weights_survive_whatever_is_done_inside_ema_weights():
+    params = make_params(SHAPES, "cpu")
+    optimizer = optim.SFAdamW(params, lr=0.1, ema_decay=0.5)
+    trained, saved = train(optimizer, params, 2), copy.deepcopy(optimizer.state_dict())
+    load = functools.partial(optimizer.load_state_dict, saved)
+    with optimizer.ema_weights():
+        for call in (optimizer.state_dict, optimizer.eval, load, lambda: copy.deepcopy(optimizer)):
+            with pytest.raises(RuntimeError, match="inside ema_weights"):
+                call()
+        params[0].data = params[0].data.clone()  # As moving the model does.
+    assert_identical(joined(params), trained)
+
+
+def test_a_parameter_unfrozen_after_step_in_backward_trains(device):
+    param = torch.nn.Parameter(torch.ones(2, device=device), requires_grad=False)
+    with optim.SGD([param], lr=1.0).step_in_backward():
+        assert not param.requires_grad
+        param.requires_grad_().sum().backward()
+    assert (param.tolist(), param.grad) == ([0, 0], None)
+
+
+def test_step_in_backward_refuses_a_scaler_and_a_late_global_norm():
+    param = torch.ones(2, requires_grad=True)
+    optimizer, scaler = optim.SGD([param]), torch.amp.GradScaler("cpu")
+    with optimizer.step_in_backward():
+        scaler.scale(param.sum()).backward()
+        with pytest.raises(RuntimeError, match="GradScaler"):
+            scaler.step(optimizer)
+        optimizer.param_groups[0]["max_grad_norm"] = 1.0
+        with pytest.raises(ValueError, match="all gradients at once"):
+            param.sum().backward()
+
+
+def test_schedule_free_evaluates_the_average_while_a_scheduler_moves_the_betas(device, backend):
+    params = make_params([(5,)], device)
+    optimizer = optim.SFAdamW(params)
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.5, total_steps=7)
+    z, weighted, weights = joined(params), 0, 0
+    for sign in (1, 1, -1, 1, 1):  # With gradients of one size, g/√v is their sign.
+        params[0].grad = torch.full_like(params[0], sign)
+        lr = optimizer.param_groups[0]["lr"]
+        optimizer.step()
+        scheduler.step()
+        z = z - lr * sign
+        weighted, weights = weighted + z * lr**2, weights + lr**2
+        optimizer.load_state_dict(optimizer.state_dict())
+        optimizer.eval()
+        assert relative_error(joined(params), weighted / weights) < 1e-6
+        optimizer.train()
+
+
+@pytest.mark.parametrize("name", ["SFAdamW", "MSAMLaProp"])
+@pytest.mark.parametrize("mode", ["train", "eval"])
+def test_weights_loaded_in_mid_run_are_trained_on(name, mode, device):
+    results = []
+    for shift in (0, 5):
+        params = make_params(SHAPES, device)
+        optimizer = getattr(optim, name)(params, lr=0.1)
+        train(optimizer, params, 3)
+        getattr(optimizer, mode)()
+        params[0].data[0] += shift  # No version counter sees this.
+        train(optimizer.train(), params, [3, 4])
+        optimizer.eval()
+        params[0].data[0] -= shift
+        results.append(joined(params))
+    assert relative_error(*results) < 1e-5
+
+
+def test_hyperball_keeps_the_norm_of_weights_loaded_in_mid_run(device, backend):
+    params = make_params(SHAPES[:1], device)
+    optimizer = optim.HyperBallAdamW(params, lr=0.1)
+    size = train(optimizer, params, 1).norm().item()
+    params[0].data.mul_(3)
+    assert train(optimizer, params, [1]).norm().item() == pytest.approx(3 * size, rel=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_z_keeps_the_steps_that_rounding_takes_from_the_weights(dtype, device, backend):
+    param = torch.ones(1, device=device, dtype=dtype)
+    last_place, param.grad = torch.finfo(dtype).eps, -torch.ones_like(param)
+    optimizer = optim.MSAMLaProp(
+        [param], lr=last_place / 4, sam_step_size=0, stochastic_rounding=False
+    )
+    for _ in range(4):
+        optimizer.step()
+    assert param.item() == 1 + last_place
+
+
+def test_ademamix_stays_bounded_when_v_fades_before_the_slow_average():
+    params = make_params([(8,)], "cpu")
+    optimizer = optim.AdEMAMix(params, lr=1.0, betas=(0.5, 0.5, 0.99))
+    train(optimizer, params, 3)
+    assert moves(optimizer, params, range(40), scale=0).max() < 7

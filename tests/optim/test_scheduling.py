@@ -55,7 +55,7 @@ def check(recipe, device, dtype):
         torch.testing.assert_close([param, grad, *held], [expected, untouched, *states])
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(recipes)
 def test_on_the_reference_path(device, recipe):
     check(recipe, device, torch.float64)

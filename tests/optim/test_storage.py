@@ -232,3 +232,50 @@ def test_state_is_converted_when_the_format_changes(device):
     assert optimizer.state[params[0]].keys() == {"step", "exp_avg", "exp_avg_sq"}
     expected = train(torch.optim.AdamW(twins, lr=0.1), twins, 4)
     assert relative_error(joined(params) - start, expected - start) < 0.02
+
+
+@pytest.mark.parametrize("options", [{"ecc": "fp16+8"}, {"state_dtype": torch.float16}])
+def test_small_squares_do_not_vanish_in_fp16(options, device, backend):
+    param = torch.zeros(1, device=device)
+    optimizer = optim.AdamW([param], lr=1e-3, **options)
+    for grad in [1e-4] * 5 + [1e-7]:
+        param.grad = torch.full_like(param, grad)
+        optimizer.step()
+    assert -0.006 < param.item() < -0.005
+
+
+@pytest.mark.parametrize("steps", [0, 1, 2])
+def test_loaded_weights_do_not_inherit_the_corrections_of_the_old(steps, device):
+    model = torch.nn.ParameterList(make_params([(64,)], device))
+    optimizer = optim.SGD(model.parameters(), lr=0.01, param_ecc="bf16+8")
+    train(optimizer, model, steps)
+    loaded = make_params([(64,)], device, torch.bfloat16, seed=1)
+    model.load_state_dict({"0": loaded[0]})
+    optimizer.param_groups[0]["lr"] = 0.0
+    train(optimizer, model, 1)
+    assert_identical(joined([optimizer._read(model[0], "param")]), joined(loaded))
+
+
+def test_corrections_survive_a_resume_in_either_order_and_an_average(device):
+    model = torch.nn.ParameterList(make_params([(64,)], device))
+    optimizer = optim.SGD(model.parameters(), lr=0.01, param_ecc="bf16+8", ema_decay=0.5)
+    train(optimizer, model, 2)
+    saved = [(each, through_a_file(each.state_dict())) for each in (model, optimizer)]
+    expected = train(optimizer, model, [2, 3])
+    for order in (saved, saved[::-1]):
+        for each, checkpoint in order:
+            each.load_state_dict(checkpoint)
+        train(optimizer, model, [2])
+        with optimizer.ema_weights():
+            pass
+        assert_identical(train(optimizer, model, [3]), expected)
+
+
+def test_weights_that_are_clamped_after_every_step_keep_their_corrections(device):
+    param = torch.ones(1, device=device)
+    optimizer = optim.SGD([param], lr=2**-11, param_ecc="bf16+16")
+    param.grad = -torch.ones_like(param)
+    for _ in range(16):
+        optimizer.step()
+        param.clamp_(0, 2)
+    assert optimizer._read(param, "param").item() == pytest.approx(1 + 2**-7, abs=1e-5)

@@ -4,9 +4,12 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 from flatout import optim
 from flatout.compat import heavyball
+from support.optim_contract import give_grads, joined, make_params, train
 
 CLASSES = {
     "AdamW": optim.AdamW,
@@ -19,7 +22,8 @@ FILE = Path(__file__).parents[1] / "fixtures" / "optim" / "checkpoints-v1.pt"
 
 
 @pytest.mark.parametrize("label", CLASSES)
-def test_a_stored_run_continues_as_it_did(label):
+def test_a_stored_run_continues_as_it_did(label, monkeypatch):
+    monkeypatch.setattr(optim.rules.moments, "clamp", lambda x, *_: x)  # ADOPT then had no clip.
     stored = torch.load(FILE, weights_only=True)[label]
     params = stored["params"]
     optimizer = CLASSES[label](params)
@@ -32,3 +36,36 @@ def test_a_stored_run_continues_as_it_did(label):
     optimizer.step()
     stepped = [optimizer._read(param, "param") for param in params]
     torch.testing.assert_close(stepped, stored["stepped"], rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["SFAdamW", "MSAMLaProp"])
+@pytest.mark.parametrize("mode", ["train", "eval"])
+def test_a_stored_z_is_taken_against_weights_that_are_loaded_after_it(name, mode):
+    stored = torch.load(FILE.with_name("two-modes-v1.pt"), weights_only=True)[f"{name} {mode}"]
+    params = [torch.zeros(4)]
+    optimizer = getattr(optim, name)(params)
+    optimizer.load_state_dict(stored["optimizer"])
+    optimizer.load_state_dict(optimizer.state_dict())
+    params[0].copy_(stored["weights"])
+    train(optimizer.train(), params, [3, 4])
+    optimizer.eval()
+    torch.testing.assert_close(params[0], stored["ended"])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_stored_distributed_checkpoint_has_every_key_that_is_asked_for():
+    model = torch.nn.ParameterList(make_params([(2, 32), (5,), (3,)], "cpu", seed=1))
+    optimizers = [
+        optim.AdamW([model[0]], state_dtype=torch.int8),
+        optim.SFAdamW([model[1]]),
+        optim.MSAMLaProp([model[2]]),
+    ]
+    state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizers), strict=True))
+    dcp.load(state, checkpoint_id=FILE.with_name("distributed-v1"))
+    set_state_dict(
+        model, optimizers, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+    )
+    give_grads(model, 3)
+    for optimizer in optimizers:
+        optimizer.step()
+    assert joined(model)[[0, 64, 69]].tolist() == pytest.approx([-1.1156808, 0.3973562, -0.6367784])

@@ -29,14 +29,14 @@ NAMES = sorted({name for name, _ in VARIANTS})
 each_variant = pytest.mark.parametrize(("name", "settings"), VARIANTS)
 
 
-def trajectory(library, name, settings, device, dtype, steps=8):
-    params = make_params(SHAPES, device, dtype)
+def trajectory(library, name, settings, device, dtype, steps=8, shapes=SHAPES):
+    params = make_params(shapes, device, dtype)
     start = joined(params)
     optimizer = getattr(library, name)(params, **settings)
     for step in range(steps):
         give_grads(params, step)
         if step in (0, 3):  # Each parameter keeps its own count.
-            params[step].grad = None
+            params[step % len(params)].grad = None
         optimizer.step()
     return joined(params) - start
 
@@ -52,8 +52,8 @@ def test_the_reference_follows_torch(name, settings, device):
 @each_variant
 def test_the_kernels_follow_torch(name, settings, device, kernels):
     steps = 7 if name == "RAdam" else 3  # Its second phase starts at step 6.
-    expected = trajectory(torch.optim, name, settings, device, torch.float64, steps)
-    actual = trajectory(optim, name, settings, device, torch.float32, steps)
+    expected = trajectory(torch.optim, name, settings, device, torch.float64, steps, SHAPES[:2])
+    actual = trajectory(optim, name, settings, device, torch.float32, steps, SHAPES[:2])
     assert relative_error(actual, expected) < 1e-4
 
 

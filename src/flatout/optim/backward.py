@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Self
 
 import torch.distributed as dist
@@ -12,7 +11,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
-from flatout.optim.engine.program import Program
+from flatout.optim.engine.plan import check_alone
 from flatout.runtime.backend import backend, current_backend
 
 if TYPE_CHECKING:
@@ -28,7 +27,7 @@ class BackwardHooks:
         self._handles: list[RemovableHandle] = []
         find = functools.partial(optimizer._stepper.programs.find, optimizer._whole_rule)
         for group in optimizer.param_groups:
-            self._check(find(group, group["params"]))
+            check_alone(find(group, group["params"]))
         for index in range(len(optimizer.param_groups)):
             self._add(index)
         optimizer._backward_hooks = self
@@ -51,13 +50,6 @@ class BackwardHooks:
     def __exit__(self, *exception: object) -> None:
         self.remove()
 
-    def _check(self, programs: Iterable[Program]) -> None:
-        if any(each.totals or each.together for each in programs):
-            raise ValueError(
-                "this optimizer needs all gradients at once, as max_grad_norm and global clipping "
-                "do, so it cannot step inside backward"
-            )
-
     def _refuse_ddp(self, module: nn.Module, _: object) -> None:
         if not isinstance(module, DistributedDataParallel):
             return
@@ -76,8 +68,11 @@ class BackwardHooks:
     def _add(self, group_index: int) -> None:
         hook = functools.partial(self._step, group_index)
         for param in self._optimizer.param_groups[group_index]["params"]:
-            if param.requires_grad:
+            if param.is_floating_point() or param.is_complex():
+                # torch gives no hook to a frozen parameter, but lets it keep one until it thaws.
+                is_trained, param.requires_grad = param.requires_grad, True
                 self._handles.append(param.register_post_accumulate_grad_hook(hook))
+                param.requires_grad = is_trained
 
     def _step(self, group_index: int, param: Tensor) -> None:
         self._stop_looking()

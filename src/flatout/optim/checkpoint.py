@@ -1,4 +1,4 @@
-"""Checking a checkpoint against an optimizer, and copying its state, before anything is changed."""
+"""Saving state, and checking and copying a checkpoint before anything is changed."""
 
 import copy
 import numbers
@@ -17,11 +17,21 @@ from flatout.optim.engine.formats import (
     found_format,
 )
 from flatout.optim.engine.program import Program
-from flatout.optim.engine.shards import cut_like, is_sharded, local, local_like, whole
+from flatout.optim.engine.shards import (
+    cut_like,
+    is_sharded,
+    local,
+    local_like,
+    whole,
+    without_int16,
+)
 from flatout.optim.engine.state import complete_state, part_shape, spread_state
 from flatout.optim.engine.tracing import STEP
-from flatout.optim.labels import LABEL, unlabelled
-from flatout.optim.saved_scales import CODE_DTYPES, load_scales
+from flatout.optim.engine.watch import StateTensor
+from flatout.optim.labels import ABSOLUTE_Z, LABEL, unlabelled
+from flatout.optim.rules.descent import no_offset
+from flatout.optim.saved_scales import CODE_DTYPES, load_scales, with_saved_scales
+from flatout.runtime.precision import wide_dtype
 
 VERSION = 2
 VERSION_KEY = "flatout_format"  # It lies in each group, where torch's optimizers pass it by.
@@ -31,6 +41,17 @@ _TELLING_SETTINGS = (
     *("betas", "beta", "eps", "momentum", "momentum_decay", "alpha", "lr_decay", "train_mode"),
     *("sam_step_size", "precond_lr", "shampoo_beta", "init_factor", "ns_steps"),
 )
+
+
+def saved_state(state: StateDict) -> StateDict:
+    """One parameter's state as plain tensors, and as shards that NCCL can gather."""
+    saved = with_saved_scales(state)
+    for key, value in saved.items():
+        if is_sharded(value):
+            saved[key] = without_int16(value)
+        elif isinstance(value, StateTensor):
+            saved[key] = value.detach()
+    return saved
 
 
 def saved_groups(
@@ -110,6 +131,17 @@ def restored_state(
     return state
 
 
+def is_version_1(saved: Mapping[str, Any]) -> bool:
+    # A flattened distributed checkpoint loses the version, but not the label.
+    return not saved[LABEL] and saved.get(VERSION_KEY, 1) == 1
+
+
+def mark_absolute_z(state: StateDict, program: Program) -> None:
+    """Version 1 held z itself, where the built-in rules now hold z − p."""
+    if "z" in state and any(slot.init is no_offset for slot in program.slots):
+        state[ABSOLUTE_Z] = 1.0
+
+
 def _copied(key: str, value: Any, param: Tensor, program: Program) -> Any:
     """This rank's own copy of an entry."""
     if not isinstance(value, Tensor):
@@ -120,7 +152,11 @@ def _copied(key: str, value: Any, param: Tensor, program: Program) -> Any:
         value = local_like(param, value) if is_sharded(param) else whole(value)
     elif is_sharded(param) and key in program.keys and value.shape[:1] == param.shape[:1]:
         value = cut_like(param, value)
-    return whole(value).detach().to_dense().to(param.device, copy=True)
+    value = whole(value)
+    dtype = wide_dtype(param.device) if value.dtype is torch.float64 else value.dtype
+    if key.endswith(CORRECTION) and dtype is torch.int32:  # See `saved_state`.
+        dtype = torch.int16
+    return value.to(param.device, dtype, copy=True).detach().to_dense()
 
 
 def _check_complete(state: StateDict, program: Program) -> None:

@@ -2,38 +2,112 @@
 
 from __future__ import annotations
 
+import ast
 import itertools
 import weakref
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 if TYPE_CHECKING:
     from flatout.optim.optimizer import Optimizer
 
 _optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
+_TYPES: dict[str, Any] = {"Tensor": Tensor.detach, "bool": bool, "int": int, "float": float}
+_DTYPES = {str(x): x for x in vars(torch).values() if isinstance(x, torch.dtype)}
 
 
 class Handle:
-    """All that the compiler sees. Shown `param_groups`, it would compile again for every lr."""
+    """All that the compiler sees. Shown every setting, it would compile again for a new lr."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.number = next(_numbers)
         self.param_lists: list[list[Tensor]] = []
         _optimizers[self.number] = optimizer
 
-    def step(self) -> None:
+    def step(self, groups: list[dict[str, Any]]) -> None:
         params = [param for params in self.param_lists for param in params]
+        values: list[Tensor] = []
+        layout = []
+        for index, name in _settings_in_the_graph(self.number):
+            setting = groups[index][name]
+            is_tuple = isinstance(setting, tuple | list)
+            kinds = [_pack(name, item, values) for item in (setting if is_tuple else [setting])]
+            if all(kinds):
+                layout.append(f"{index} {name} {'tuple' if is_tuple else 'one'} {' '.join(kinds)}")
         with torch.no_grad():
-            _optimizer_step(params, [param.grad for param in params], self.number)
+            grads = [param.grad for param in params]
+            _optimizer_step(params, grads, values, ",".join(layout), self.number)
+
+
+def _settings_in_the_graph(handle: int) -> tuple[tuple[int, str], ...]:
+    """Those that the traced code may have changed, which `param_groups` shows only afterwards."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    effects = InstructionTranslator.current_tx().output.side_effects
+    optimizer = _optimizers[handle]
+    return tuple(
+        (index, name)
+        for index, group in enumerate(optimizer.param_groups)
+        for name in sorted(optimizer.defaults.keys() & group.keys())
+        if any(isinstance(leaf, Tensor) for leaf in tree_leaves(group[name]))
+        or (group in effects and effects.is_modified(effects[group]))
+    )
+
+
+# What `torch.compiler.assume_constant_result` does, without its second or two of imports.
+_settings_in_the_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _pack(name: str, item: object, values: list[Tensor]) -> str:
+    """A word for `item`, if it has one. A number goes to `values`, so as not to be compiled in."""
+    if isinstance(item, Tensor):
+        values.append(item)
+        return "Tensor"
+    if isinstance(item, int | float) and name != "seed":  # A seed may not fit a float.
+        values.append(torch.ones((), dtype=torch.float64, device="cpu") * item)
+        return "bool" if isinstance(item, bool) else "int" if isinstance(item, int) else "float"
+    if isinstance(item, str):
+        return "" if " " in item or "," in item else f"'{item}'"
+    return f"{item}" if item is None or isinstance(item, int | torch.dtype) else ""
+
+
+def _unpack(word: str, values: Iterator[Tensor]) -> Any:
+    if word in _TYPES:
+        return _TYPES[word](next(values))
+    return _DTYPES[word] if word in _DTYPES else ast.literal_eval(word)
+
+
+@contextmanager
+def _unpacked(groups: list[dict[str, Any]], values: list[Tensor], layout: str) -> Iterator[None]:
+    """The groups as the traced code had them at the step."""
+    given, before = iter(values), []
+    for index, name, shape, *kinds in (line.split() for line in layout.split(",") if line):
+        items = tuple(_unpack(kind, given) for kind in kinds)
+        group = groups[int(index)]
+        before.append((group, name, group[name]))
+        group[name] = items if shape == "tuple" else items[0]
+    try:
+        yield
+    finally:
+        for group, name, setting in before:
+            group[name] = setting
 
 
 @torch.library.custom_op("flatout::optimizer_step", mutates_args=["params"])
-def _optimizer_step(params: list[Tensor], grads: Sequence[Tensor | None], handle: int) -> None:
-    """Hyperparameters and state are read when this runs, so changing them compiles nothing."""
+def _optimizer_step(
+    params: list[Tensor],
+    grads: Sequence[Tensor | None],
+    values: list[Tensor],
+    layout: str,
+    handle: int,
+) -> None:
+    """State and other settings are read when this runs, so changing them compiles nothing."""
     optimizer = _optimizers[handle]
     own = [param for group in optimizer.param_groups for param in group["params"]]
     if list(map(id, own)) != list(map(id, itertools.chain(*optimizer._handle.param_lists))):
@@ -49,7 +123,10 @@ def _optimizer_step(params: list[Tensor], grads: Sequence[Tensor | None], handle
     ]
     for param, given, _ in lent:
         param.copy_(given)
-    optimizer._step(lambda param: grad_by_id[id(param)])
+    optimizer._corrections.forget()  # The graph bumps the versions later, like a foreign write.
+    optimizer._release_corrections()
+    with _unpacked(optimizer.param_groups, values, layout):
+        optimizer._take_step(lambda param: grad_by_id[id(param)])
     for param, given, original in lent:
         given.copy_(param)
         param.copy_(original)

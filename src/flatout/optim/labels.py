@@ -12,8 +12,12 @@ from flatout.optim.engine.access import StateDict
 from flatout.optim.saved_scales import block_scaled
 
 LABEL = "flatout_label"  # Where `unlabelled` puts it.
+ABSOLUTE_Z = "absolute_z"  # Marks a z of version 1, until the weights are there to subtract.
 # State that version 1 lacks, and that is therefore saved in the label.
-NOTED_SCALARS = ("interpolation",)
+NOTED_SCALARS = (
+    ABSOLUTE_Z,
+    "interpolation",
+)
 
 
 def add_label(

@@ -15,6 +15,9 @@ class TwoModes(Optimizer):
         """Put the parameters where gradients are to be taken. It starts in this mode."""
         for group in self.param_groups:
             if group["train_mode"] != bool(mode):
+                self._refuse_inside_ema("the mode was switched", "the trained weights are hidden")
+                self._catch_up(self._params_with_ecc())
+                self._make_z_relative()
                 for param in group["params"]:
                     if "z" in self.state.get(param, ()):
                         self._switch(param, group, training=bool(mode))
@@ -33,19 +36,22 @@ class TwoModes(Optimizer):
     def _switch(self, param: Tensor, group: dict[str, Any], *, training: bool) -> None:
         raise NotImplementedError
 
+    def _shift(self, param: Tensor, share: float, *, z_stays: bool) -> None:
+        """Move `param` by a share of the way to z. If z does not stay, it takes the old place."""
+        weights, offset = self._read(param, PARAM), self._read(param, "z")
+        self._write(param, PARAM, weights.add(offset, alpha=share))
+        back = weights - self._read(param, PARAM)  # As it was rounded.
+        self._write(param, "z", back + offset if z_stays else back)
+
 
 class ScheduleFreeModes(TwoModes):
     def _switch(self, param: Tensor, group: dict[str, Any], *, training: bool) -> None:
-        beta = float(group["betas"][0])
+        # The last step's β places the parameter, and a scheduler has since set the next step's.
+        beta = float(self.state[param].get("interpolation", 0)) or float(group["betas"][0])
         if beta:  # At zero the parameter is z itself, and holds no average.
-            weight = 1 - beta if training else 1 - 1 / beta
-            self._write(
-                param, PARAM, self._read(param, PARAM).lerp_(self._read(param, "z"), weight)
-            )
+            self._shift(param, 1 - beta if training else 1 - 1 / beta, z_stays=True)
 
 
 class SwappingModes(TwoModes):
     def _switch(self, param: Tensor, group: dict[str, Any], *, training: bool) -> None:
-        shown, hidden = self._read(param, PARAM), self._read(param, "z")
-        self._write(param, PARAM, hidden)
-        self._write(param, "z", shown)
+        self._shift(param, 1, z_stays=False)

@@ -16,10 +16,12 @@ from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global
 from flatout.optim import checkpoint, labels, options
 from flatout.optim.backward import BackwardHooks
 from flatout.optim.compiling import Handle
+from flatout.optim.corrections import Corrections
 from flatout.optim.engine import access
 from flatout.optim.engine.access import PARAM
 from flatout.optim.engine.formats import CORRECTION, ECC_FORMATS
 from flatout.optim.engine.members import GradOf, own_grad
+from flatout.optim.engine.plan import check_alone
 from flatout.optim.engine.shards import is_fsdp1_piece, is_sharded, local
 from flatout.optim.engine.stepper import Stepper
 from flatout.optim.engine.tracing import Rule, Step
@@ -27,9 +29,9 @@ from flatout.optim.engine.values import Value
 from flatout.optim.rules import CLIPPINGS, chain, descend, identity, moments
 from flatout.optim.rules.compose import parts_of
 from flatout.optim.rules.options import average_weights, caution, prepare_gradient, schedules
-from flatout.optim.saved_scales import with_saved_scales
+from flatout.optim.scaling import unscale_grads
 from flatout.runtime.checks import FLOATS, check_tensor
-from flatout.runtime.precision import working_dtype
+from flatout.runtime.faults import raise_pending_fault
 
 _SET_BY_SCALER: tuple[str, ...] = ("grad_scale", "found_inf")
 
@@ -75,6 +77,7 @@ class Optimizer(torch.optim.Optimizer):
         self._attach_engine()
         defaults = {"lr": lr, "weight_decay": weight_decay, **settings}
         defaults |= {name: x for name, x in options.DEFAULTS.items() if name not in settings}
+        defaults = {name: options.plain(setting) for name, setting in defaults.items()}
         self._check_group({**defaults, "params": []})
         self._is_built = False
         super().__init__(params, defaults)
@@ -86,9 +89,14 @@ class Optimizer(torch.optim.Optimizer):
         """Take one step. `closure`, if given, first recomputes the loss, which is returned."""
         loss = None if closure is None else self._evaluate(closure)
         if torch.compiler.is_compiling():
-            self._handle.step()
-        else:
-            self._step()
+            # Asked for the attribute, Dynamo would guard on every setting and all the state.
+            self._handle.step(self.__dict__["param_groups"])
+            return loss
+        params_with_ecc = self._params_with_ecc()
+        self._catch_up(params_with_ecc)
+        self._take_step(own_grad)
+        if params_with_ecc:
+            self._corrections.stepped(params_with_ecc)
         return loss
 
     def step_in_backward(self) -> BackwardHooks:
@@ -106,12 +114,11 @@ class Optimizer(torch.optim.Optimizer):
         """Give the parameters their moving averages inside the block, and put them back exactly."""
         if not any(group["ema_decay"] for group in self.param_groups):
             raise ValueError("ema_decay is None; it must be set for there to be an average")
+        self._catch_up(self._params_with_ecc())
         averaged = [(param, state) for param, state in self.state.items() if "ema" in state]
-        live = [local(param).detach() for param, _ in averaged]
-        live += (
-            local(state[PARAM + CORRECTION]) for _, state in averaged if PARAM + CORRECTION in state
-        )
-        originals = [tensor.clone() for tensor in live]
+        live = [param for param, _ in averaged]
+        live += (state[PARAM + CORRECTION] for _, state in averaged if PARAM + CORRECTION in state)
+        originals = [local(tensor).detach().clone() for tensor in live]
         was_swapped, self._weights_are_swapped = self._weights_are_swapped, True
         try:
             for param, _ in averaged:
@@ -119,12 +126,14 @@ class Optimizer(torch.optim.Optimizer):
             yield
         finally:
             for tensor, original in zip(live, originals, strict=True):
-                tensor.copy_(original)
+                local(tensor).detach().copy_(original)  # The model may have moved meanwhile.
             self._weights_are_swapped = was_swapped
+            self._corrections.accept(self._params_with_ecc())
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         group = self.param_groups.pop()
+        group.update({name: options.plain(group[name]) for name in self.defaults})
         self._check_group(group)
         if len(set(map(id, group["params"]))) < len(group["params"]):
             raise ValueError("a parameter appears twice in one group; it must appear once")
@@ -138,18 +147,19 @@ class Optimizer(torch.optim.Optimizer):
         settings = {**group, "param_ecc": None} if group["param_ecc"] else group
         programs = self._stepper.programs.find(self._whole_rule, settings, group["params"])
         if self._backward_hooks is not None:
-            self._backward_hooks._check(programs)
+            check_alone(programs)
         self.param_groups.append(group)
         if self._is_built:
             self._start_group(group)
 
     def state_dict(self) -> dict[str, Any]:
         """As torch's, and fit for `weights_only=True`. Rules given as options are left out."""
-        self._release_corrections()
+        self._refuse_inside_ema("the optimizer was saved", "the trained weights are hidden")
+        self._catch_up(self._params_with_ecc())
         saved = super().state_dict()
-        saved["state"] = {key: with_saved_scales(state) for key, state in saved["state"].items()}
+        saved["state"] = {key: checkpoint.saved_state(x) for key, x in saved["state"].items()}
         saved["param_groups"] = [
-            {name: value for name, value in group.items() if not callable(value)}
+            {name: options.plain(value) for name, value in group.items() if not callable(value)}
             | {checkpoint.VERSION_KEY: checkpoint.VERSION}
             for group in saved["param_groups"]
         ]
@@ -162,6 +172,7 @@ class Optimizer(torch.optim.Optimizer):
         """Load a copy of a checkpoint. One that does not fit raises, and changes nothing."""
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"state_dict is a {type(state_dict).__name__}; it must be a dict")
+        self._refuse_inside_ema("a checkpoint was loaded", "the block's end would undo that")
         state_dict = dict(state_dict)
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = pre_hook(self, state_dict) or state_dict
@@ -182,6 +193,8 @@ class Optimizer(torch.optim.Optimizer):
                 tensor = self._stepped_tensor(param)
                 if entry is not None and tensor is not None:
                     state[param] = checkpoint.restored_state(entry, tensor, program, group, key)
+                    if checkpoint.is_version_1(saved):
+                        checkpoint.mark_absolute_z(state[param], program)
                     # Without its own, the checkpoint leaves what the constructor cut off.
                     if PARAM + CORRECTION in entry:
                         superseded.append(param)
@@ -189,7 +202,9 @@ class Optimizer(torch.optim.Optimizer):
 
         self.state, self.param_groups = self._stepper.watch(state), groups
         for param in superseded:
-            self._corrections.pop(param, None)
+            self._corrections.waiting.pop(param, None)
+        self._corrections.forget()
+        self._may_have_absolute_z = True
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 
@@ -208,8 +223,10 @@ class Optimizer(torch.optim.Optimizer):
         return step
 
     def __getstate__(self) -> dict[str, Any]:
-        self._release_corrections()
-        return {**super().__getstate__(), "_rule": self._rule, "_apply": self._apply}
+        self._refuse_inside_ema("the optimizer was copied", "the trained weights are hidden")
+        self._catch_up(self._params_with_ecc())
+        own = {"_rule": self._rule, "_apply": self._apply, "_version": checkpoint.VERSION}
+        return {**super().__getstate__(), **own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -217,6 +234,10 @@ class Optimizer(torch.optim.Optimizer):
             self._attach_engine()
             self._handle.param_lists = [group["params"] for group in self.param_groups]
             self._is_built = True
+            for group in self.param_groups if "_version" not in state else ():
+                programs = self._stepper.programs.find(self._whole_rule, group, group["params"])
+                for param, program in zip(group["params"], programs, strict=True):
+                    checkpoint.mark_absolute_z(self.state.get(param, {}), program)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -233,7 +254,8 @@ class Optimizer(torch.optim.Optimizer):
         self._handle = Handle(self)
         self._backward_hooks: BackwardHooks | None = None
         self._weights_are_swapped = False
-        self._corrections: dict[Tensor, Tensor] = {}
+        self._corrections = Corrections()
+        self._may_have_absolute_z = True
 
     def _kind(self) -> str:
         """What the state means. For a rule of the user's, the built-in averages in it tell."""
@@ -254,19 +276,40 @@ class Optimizer(torch.optim.Optimizer):
         with torch.enable_grad():
             return closure()
 
+    def _take_step(self, grad_of: GradOf) -> None:
+        """A whole step, eager or from a compiled graph."""
+        raise_pending_fault()
+        if self._backward_hooks is not None and "found_inf" in self.__dict__:
+            raise RuntimeError(
+                "step_in_backward() cannot be used with a GradScaler: the parameters have been "
+                "stepped by scaled gradients"
+            )
+        self._step(grad_of)
+        if (scale := self.__dict__.get("grad_scale")) is not None:
+            unscale_grads((x for group in self.param_groups for x in group["params"]), scale)
+
     def _step(self, grad_of: GradOf = own_grad) -> None:
         self._check_ready()
         scaling = {name: self.__dict__[name] for name in _SET_BY_SCALER if name in self.__dict__}
         self._stepper.step(self, scaling, grad_of)
 
     def _step_alone(self, param: Tensor, group_index: int) -> None:
+        raise_pending_fault()
+        group = self.param_groups[group_index]
+        params_with_ecc = [param] if group["param_ecc"] else []
+        self._catch_up(params_with_ecc)
         self._check_ready()
-        self._stepper.step_alone(self, param, self.param_groups[group_index])
+        self._stepper.step_alone(self, param, group)
+        self._corrections.stepped(params_with_ecc)
 
     def _check_ready(self) -> None:
-        self._release_corrections()
+        self._refuse_inside_ema("step() was called", "the block's end would undo it")
+        if self._may_have_absolute_z:
+            self._make_z_relative()
+
+    def _refuse_inside_ema(self, event: str, reason: str) -> None:
         if self._weights_are_swapped:
-            raise RuntimeError("step() was called inside ema_weights(), which would discard it")
+            raise RuntimeError(f"{event} inside ema_weights(), where {reason}; do it outside")
 
     def _whole_rule(self, update: Value, step: Step) -> Value:
         return chain(
@@ -301,24 +344,31 @@ class Optimizer(torch.optim.Optimizer):
         if group["param_ecc"]:
             for param in group["params"]:
                 if param.dtype is not ECC_FORMATS[group["param_ecc"]][0]:
-                    self._narrow(param, *ECC_FORMATS[group["param_ecc"]])
+                    self._corrections.cut_off(param, *ECC_FORMATS[group["param_ecc"]])
         if self._backward_hooks is not None:
             self._backward_hooks._add(len(self.param_groups) - 1)
 
-    def _narrow(self, param: Tensor, dtype: torch.dtype, correction: torch.dtype) -> None:
-        exact, grad = param.detach().to(working_dtype(param.dtype)), param.grad
-        param.grad = None
-        param.data = exact.to(dtype)
-        param.grad = None if grad is None else grad.to(dtype)
-        self._corrections[param] = torch.zeros_like(param, dtype=correction)
-        access.write(param, {PARAM + CORRECTION: self._corrections[param]}, PARAM, exact)
+    def _params_with_ecc(self) -> list[Tensor]:
+        return [x for group in self.param_groups if group["param_ecc"] for x in group["params"]]
+
+    def _catch_up(self, params_with_ecc: list[Tensor]) -> None:
+        """Bring the state that depends on the weights up to date with them."""
+        self._release_corrections()
+        if params_with_ecc and not self._weights_are_swapped:
+            self._corrections.clear_replaced(params_with_ecc, self.state)
 
     def _release_corrections(self) -> None:
-        """They wait outside `state`, which torch's distributed checkpoints fill only if empty."""
-        while self._corrections:
-            param, correction = self._corrections.popitem()
+        while self._corrections.waiting:
+            param, correction = self._corrections.release()
             if self._stepped_tensor(param) is not None:
                 self.state[param][PARAM + CORRECTION] = correction
+
+    def _make_z_relative(self) -> None:
+        """Only a step or a switch can be sure that a checkpoint's weights have been loaded too."""
+        self._may_have_absolute_z = False
+        for param, state in self.state.items():
+            if state.pop(labels.ABSOLUTE_Z, None):
+                self._write(param, "z", self._read(param, "z") - self._read(param, PARAM))
 
     def _read(self, param: Tensor, name: str) -> Tensor:
         self._release_corrections()
@@ -329,6 +379,7 @@ class Optimizer(torch.optim.Optimizer):
         access.write(self._present_tensor(param), self.state[param], name, values)
         if name == PARAM:
             torch._C._increment_version([param])
+            self._corrections.accept([param])
 
     def _present_tensor(self, param: Tensor) -> Tensor:
         tensor = self._stepped_tensor(param)

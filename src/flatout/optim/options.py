@@ -1,8 +1,9 @@
 """The keyword-only options that every optimizer takes, and the checks on a group's settings."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -56,6 +57,17 @@ DEFAULTS: Options = {
 }
 
 _SWITCHES = [name for name, default in DEFAULTS.items() if isinstance(default, bool)]
+
+
+def plain(setting: Any) -> Any:
+    """NumPy's numbers and arrays, and a configuration's lists, as Python's own."""
+    if isinstance(setting, numpy.ndarray | numpy.generic):
+        setting = setting.tolist()
+    elif type(setting) is list:
+        return list(map(plain, setting))
+    if isinstance(setting, Sequence) and not isinstance(setting, str | bytes):
+        return tuple(map(plain, setting))
+    return setting
 
 
 def check_options(options: Mapping[str, Any]) -> None:

@@ -20,6 +20,7 @@ from flatout.optim.engine.shards import add_over_shards, first_element, local, s
 from flatout.optim.engine.stages import Stack
 from flatout.optim.engine.tracing import Call, Settings
 from flatout.runtime.backend import use_kernel
+from flatout.runtime.precision import wide_dtype
 
 # A run yields the name of a total with its own terms, and is sent the sum of everyone's.
 Run = Generator[tuple[tuple[str, str], Tensor], Tensor, None]
@@ -104,7 +105,7 @@ class Batch:
                 buffers = {key: buffer.clone() for key, buffer in buffers.items()}
             for node in current.totals:
                 total = yield node.payload, runner.scalar(node.args[0])
-                totals[node] = total.to(self._device)
+                totals[node] = total.to(self._device, wide_dtype(self._device))
             for call in current.calls:
                 self._call_stage(call, buffers)
             if current.nodes:

@@ -183,6 +183,9 @@ def choose_format(
     if param_dtype.is_complex and (ecc or asked not in (None, dtype, param_dtype)):
         raise TypeError(f"a parameter is {param_dtype}; ecc and state_dtype need real ones")
 
+    if kind == "square":  # In fp16 small ones would vanish, and a step be divided by eps alone.
+        ecc = ecc and ecc.replace("fp16", "bf16")
+        asked = torch.bfloat16 if asked is torch.float16 else asked
     if ecc:
         return Corrected(*ECC_FORMATS[ecc], stochastic=stochastic)
     if asked is torch.int8:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -20,8 +21,14 @@ def sign(x: Tensor, *, out: Tensor | None = None) -> Tensor:
     return torch.add(x.sign(), x.clamp(0, 0), out=out)
 
 
+def _rounded(dtype: torch.dtype, x: Tensor, *, out: Tensor | None = None) -> Tensor:
+    return (torch.empty_like(x) if out is None else out).copy_(x.to(dtype))
+
+
 _RENAMED: dict[str, Callable[..., Tensor]] = {
     "sign": sign,
+    "to_half": partial(_rounded, torch.float16),
+    "to_bfloat16": partial(_rounded, torch.bfloat16),
     "equal": torch.eq,
     "and": torch.logical_and,
     "or": torch.logical_or,

@@ -18,10 +18,12 @@ from flatout.optim.engine.access import PARAM, StateDict
 from flatout.optim.engine.layout import Strides, with_strides
 from flatout.optim.engine.program import Program
 from flatout.optim.engine.shards import is_sharded, local, local_like
+from flatout.optim.engine.watch import watch_tensor
 
 GradOf = Callable[[Tensor], Tensor | None]
 
 NO_GRADIENT = -1  # An empty tensor's address may be 0.
+_FEW = 128  # For up to so many tensors, a look at each one's layout costs less than a launch.
 
 own_grad: GradOf = operator.attrgetter("grad")
 _address = Tensor.data_ptr
@@ -62,9 +64,17 @@ class Roster:
         self._grad_dtype = grad_dtype
         self._addresses = list(map(_address, self._shards()))
         self._layouts = list(map(_layout, self._shards()))
-        # `tensor.data = ...` goes unseen by the watched dicts. Code that offloads state that way
-        # moves all of it, so looking at the first parameter's is enough.
-        self._sentinels = [local(members[0].state[key]) for key in program.keys if key != PARAM]
+        self._reorderable = _reorderable(self._shards(), program)
+        self._layout_guard = _guard_of(self._reorderable)
+        keys = [key for key in program.keys if key != PARAM]
+        keys += (slot.name for slot in program.scalar_slots)
+        # Code that offloads state by freeing its storage frees all of it, so one member's will do.
+        self._sentinels = [
+            local(member.state[key])
+            for member in members
+            for key in keys
+            if not watch_tensor(local(member.state[key])) or member is members[0]
+        ]
         self._sentinel_addresses = list(map(_address, self._sentinels))
         # torch holds a gradient to its parameter's shape, device and `grad_dtype`. So for these,
         # one that is contiguous and at the old address needs no closer look.
@@ -81,6 +91,8 @@ class Roster:
         if not _lie_at(self._shards(), self._addresses, self._rows):
             return False
         if list(map(_address, self._sentinels)) != self._sentinel_addresses:
+            return False
+        if self._reorderable and not self._layout_guard.check(*self._reorderable):
             return False
         grads: list[Any] = list(map(grad_of, self._params))
         if self._is_sharded:
@@ -122,10 +134,25 @@ class Roster:
         addresses = [NO_GRADIENT if grad is None else grad.data_ptr() for grad in arranged]
         stepped = [x for x, grad in zip(self._tensors, grads, strict=True) if grad is not None]
         if len(stepped) == len(grads) and all(map(operator.is_, grads, arranged)):
-            self._guard = TensorGuards(*grads, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            self._guard = _guard_of(grads)
             self._guarded_addresses = addresses
         self._gathered = Gradients(arranged, addresses, stepped)
         return True
+
+
+def _reorderable(shards: list[Tensor], program: Program) -> list[Tensor]:
+    """The parameters whose layout is checked on every step, besides their address.
+
+    A transpose that changes a parameter's shape cuts it off from its state, so among many, those
+    with state are checked only if they have two equal axes.
+    """
+    if len(shards) <= _FEW or len(program.slots) == 1:
+        return list(shards)
+    return [shard for shard in shards if len(set(shard.shape)) < shard.ndim]
+
+
+def _guard_of(tensors: Sequence[Tensor | None]) -> Any:
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
 
 def _lie_at(tensors: list[Tensor], addresses: list[int], rows: list[int]) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict, deque
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from flatout.optim.engine.program import Program
 from flatout.optim.engine.shards import is_fsdp1_piece, is_sharded, local, sharding_of
 from flatout.optim.engine.state import complete_state, strides_for
 from flatout.optim.engine.tracing import STEP, Rule, Settings, trace
-from flatout.optim.engine.watch import States
+from flatout.optim.engine.watch import States, StateTensor
 from flatout.runtime.backend import current_backend, use_kernel
 from flatout.runtime.checks import FLOATS, check_tensor
 from flatout.runtime.integers import ceil_div
@@ -74,6 +74,7 @@ class Plan:
         self._params = [entry.param for entry in entries]
         self._backend = current_backend()
         self._seed = group["seed"]
+        self._edits = StateTensor.edits
         self._idle: list[Tensor] = []
 
         alike: dict[tuple[Program, torch.dtype, Hashable], list[Member]] = defaultdict(list)
@@ -109,6 +110,7 @@ class Plan:
         """Gather a step's inputs, changing nothing. Returns False if the plan is out of date."""
         return (
             group is self._group
+            and self._edits == StateTensor.edits
             and len(params) == len(self._params)
             # `==` on the lists is faster, but would broadcast a replaced tensor against the old.
             and all(map(operator.is_, params, self._params))
@@ -143,6 +145,14 @@ def check_steppable(entry: Entry, grad: Tensor | None, *, takes_sparse: bool) ->
         )
     check_grad(param, grad, takes_sparse=takes_sparse)
     use_kernel(shard)
+
+
+def check_alone(programs: Iterable[Program]) -> None:
+    if any(each.totals or each.together for each in programs):
+        raise ValueError(
+            "this optimizer needs all gradients at once, as max_grad_norm and global clipping "
+            "do, so it cannot step inside backward"
+        )
 
 
 def _has_stepped(program: Program, state: Mapping[str, Any] | None) -> bool:

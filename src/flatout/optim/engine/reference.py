@@ -16,10 +16,9 @@ from flatout.optim.engine.members import Gradients
 from flatout.optim.engine.program import Buffer, Program, Round
 from flatout.optim.engine.runner import Operands, Scalar
 from flatout.optim.engine.scalars import DeviceScalars, HostScalars
-from flatout.optim.engine.state import scalar_dtype
 from flatout.optim.engine.tracing import STEP
 from flatout.runtime.integers import ceil_div
-from flatout.runtime.precision import working_dtype
+from flatout.runtime.precision import wide_dtype, working_dtype
 
 # A CPU works through pieces that stay in each core's cache. Other devices only bound temporaries.
 _CPU_PIECE_PER_THREAD = 2**17
@@ -52,7 +51,8 @@ class ReferenceRunner:
         self._device = device = operands.device
         self._dtype = working_dtype(operands.dtype)
         on_host = device.type == "cpu"
-        self._scalars = (HostScalars if on_host else DeviceScalars)(program, operands)
+        in_numpy = on_host and wide_dtype(device) is torch.float64
+        self._scalars = (HostScalars if in_numpy else DeviceScalars)(program, operands)
         self._instructions = [instructions_for(each, on_host=on_host) for each in program.rounds]
         size = _CPU_PIECE_PER_THREAD * torch.get_num_threads() if on_host else _DEVICE_PIECE
         self._pieces = _cut_into_pieces(program, operands, size)
@@ -90,7 +90,7 @@ class ReferenceRunner:
         sums = {}
         if current.sums:
             shape = (len(current.sums), len(self._grads))
-            self._sums = torch.zeros(shape, dtype=scalar_dtype(self._device), device=self._device)
+            self._sums = torch.zeros(shape, dtype=wide_dtype(self._device), device=self._device)
             sums = dict(zip(current.sums, self._sums, strict=True))
         for position, (row, grad) in enumerate(self._grads.items()):
             for piece in self._pieces[row]:

@@ -15,7 +15,7 @@ from flatout.optim.engine.graph import Node
 from flatout.optim.engine.instructions import sign
 from flatout.optim.engine.program import Program
 from flatout.optim.engine.runner import Operands, Scalar
-from flatout.optim.engine.state import scalar_dtype
+from flatout.runtime.precision import wide_dtype
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -42,7 +42,7 @@ class DeviceScalars:
     def __init__(self, program: Program, operands: Operands) -> None:
         self._program = program
         self._device = operands.device
-        self._dtype = scalar_dtype(operands.device)
+        self._dtype = wide_dtype(operands.device)
         self._state = {slot.name: operands.stored[slot.name] for slot in program.scalar_slots}
         self._count = len(operands.lengths)
         self._per_tensor = {node: self._vector(each) for node, each in operands.measures.items()}

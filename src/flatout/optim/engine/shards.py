@@ -30,14 +30,29 @@ def local(tensor: Any) -> Any:
 
 def whole(tensor: Any) -> Any:
     """All of a DTensor, which is a collective. Anything else is returned as it is."""
-    return tensor.full_tensor() if is_sharded(tensor) else tensor
+    if not is_sharded(tensor):
+        return tensor
+    return _sendable(tensor).full_tensor().to(tensor.device, tensor.dtype)
 
 
 def local_like(param: Any, tensor: Any) -> Any:
     """This rank's part of `tensor`, once that is spread as `param` is."""
     if is_sharded(tensor) and is_sharded(param) and tensor.placements != param.placements:
-        tensor = tensor.redistribute(param.device_mesh, param.placements)
+        moved = _sendable(tensor).redistribute(param.device_mesh, param.placements)
+        return local(moved).to(tensor.device, tensor.dtype)
     return local(tensor)
+
+
+def without_int16(tensor: Tensor) -> Tensor:
+    """NCCL has no such type."""
+    return tensor.int() if tensor.dtype is torch.int16 else tensor
+
+
+def _sendable(tensor: Any) -> Any:
+    """A DTensor in a dtype that NCCL has, and on its mesh's device even if it was offloaded."""
+    if tensor.device.type != tensor.device_mesh.device_type:
+        tensor = tensor.to(tensor.device_mesh.device_type)
+    return without_int16(tensor)
 
 
 def spread_like(param: Any, part: Tensor, shape: tuple[int, int] | None = None) -> Tensor:
@@ -73,8 +88,12 @@ def sharding_of(param: Any) -> Hashable:
 
 def add_over_shards(sharding: Any, sums: Tensor) -> None:
     mesh, dims = sharding
+    # Offloaded shards are summed on the CPU, from where NCCL takes nothing.
+    sent = sums if sums.device.type == mesh.device_type else sums.to(mesh.device_type)
     for dim in dims:
-        dist.all_reduce(sums, group=mesh.get_group(dim))
+        dist.all_reduce(sent, group=mesh.get_group(dim))
+    if sent is not sums:
+        sums.copy_(sent)
 
 
 def first_element(param: Any) -> int:

@@ -35,6 +35,8 @@ _EXPRESSIONS = {
     "maximum": "tl.maximum({}, {}, tl.PropagateNan.ALL)",
     "minimum": "tl.minimum({}, {}, tl.PropagateNan.ALL)",
     "power": "power({}, {})",
+    "to_half": "narrow({}, tl.float16).to(tl.float32)",
+    "to_bfloat16": "narrow({}, tl.bfloat16).to(tl.float32)",
     "copy": "tl.broadcast_to({}, offsets.shape)",
     **{op: f"tl.{op}({{}})" for op in ("abs", "sqrt", "exp", "log")},
     **{op: f"{op}({{}})" for op in ("log1p", "tanh", "sign", "signbit")},

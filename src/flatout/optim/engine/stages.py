@@ -10,6 +10,7 @@ from torch import Tensor
 
 from flatout.optim.engine.access import read, write
 from flatout.optim.engine.formats import Part, found_format
+from flatout.optim.engine.watch import watch_tensor
 from flatout.runtime.precision import working_dtype
 
 _STACK_ELEMENTS = 2**26
@@ -100,6 +101,8 @@ class Stack:
                 for state, old, new in zip(self.states, rows, stacked, strict=True):
                     # The plan holds no address of this, so the dict need not tell it.
                     dict.__setitem__(state, name, new if old is None else new.copy_(old))
+            for state in self.states:
+                watch_tensor(state[name])
             self._stacked[name] = stacked
         return self._stacked[name]
 

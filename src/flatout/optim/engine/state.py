@@ -13,16 +13,13 @@ from flatout.optim.engine.shards import is_sharded, local, spread_like, whole
 from flatout.optim.engine.tracing import STEP, ScalarSlot, Slot
 from flatout.runtime.device import is_capturing
 from flatout.runtime.integers import ceil_div
+from flatout.runtime.precision import wide_dtype
 
 
 def strides_for(program: Program, param: Tensor) -> Strides:
     # Stages see matrices, and scales must mean the same to a parameter in any layout.
     scaled = any(part.span > 1 for slot in program.slots for part in slot.format.parts)
     return walking_strides(local(param), row_major=scaled or bool(program.stages))
-
-
-def scalar_dtype(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
 
 
 def complete_state(program: Program, param: Tensor, state: StateDict) -> None:
@@ -51,7 +48,7 @@ def spread_state(program: Program, param: Tensor, state: StateDict) -> None:
 
 
 def _complete_scalar(slot: ScalarSlot, param: Tensor, state: StateDict) -> None:
-    dtype = torch.float32 if slot.name == STEP else scalar_dtype(param.device)
+    dtype = torch.float32 if slot.name == STEP else wide_dtype(param.device)
     if slot.name in state:
         value = state[slot.name]
     else:

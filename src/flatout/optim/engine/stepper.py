@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from flatout.optim.engine.members import GradOf, own_grad
-from flatout.optim.engine.plan import Entry, Plan, Programs, check_steppable
+from flatout.optim.engine.plan import Entry, Plan, Programs, check_alone, check_steppable
 from flatout.optim.engine.sparse import Rows, touches_only_given_rows
 from flatout.optim.engine.totals import run_plans
 from flatout.optim.engine.tracing import Settings, Step
@@ -66,6 +66,7 @@ class Stepper:
     def step_alone(self, owner: Owner, param: Tensor, group: dict[str, Any]) -> None:
         with torch.no_grad():
             plan = self._plan(owner, ("alone", id(param)), [param], group, group, own_grad)
+            check_alone(batch.program for batch in plan.batches)  # The group may have been edited.
             run_plans([plan], owner._add_over_owners)
 
     def _plan(

@@ -9,6 +9,7 @@ from torch import Tensor
 from flatout.optim.engine.batch import Run
 from flatout.optim.engine.plan import Plan
 from flatout.optim.engine.program import Program
+from flatout.runtime.precision import wide_dtype
 
 
 @dataclass(eq=False)
@@ -62,7 +63,7 @@ def _no_terms(program: Program, device: torch.device) -> Run:
     """Makes a rank take part in the program's totals even if it steps none of its parameters."""
     for current in program.rounds:
         for node in current.totals:
-            yield node.payload, torch.zeros(1, dtype=torch.float64, device=device)
+            yield node.payload, torch.zeros(1, dtype=wide_dtype(device), device=device)
 
 
 def _sum(terms: Sequence[Tensor | None]) -> Tensor:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from flatout.optim.engine import graph
 from flatout.optim.engine.access import PARAM
-from flatout.optim.engine.formats import Format, Kind, choose_format
+from flatout.optim.engine.formats import Format, Kind, Plain, choose_format
 from flatout.optim.engine.graph import Node
 from flatout.optim.engine.stages import Stage
 from flatout.optim.engine.values import (
@@ -153,11 +154,11 @@ class Step:
         """
         if name in self._overrides:
             value = self._overrides[name]
-            return tuple(map(_as_value, value)) if isinstance(value, tuple) else _as_value(value)
+            return tuple(map(_as_value, value)) if _is_sequence(value) else _as_value(value)
         if self._settings.get(name) is None:
             raise ValueError(f"a rule needs the hyperparameter {name!r}; pass it to the optimizer")
         setting = self._settings[name]
-        if isinstance(setting, tuple | list):
+        if _is_sequence(setting):
             return tuple(Value(graph.node("hyper", payload=(name, i))) for i in range(len(setting)))
         return Value(graph.node("hyper", payload=(name, None)))
 
@@ -272,6 +273,15 @@ def final_param(step: Step) -> Value:
     return param
 
 
+def rounded_to_nearest(param: Value, step: Step) -> Value:
+    """`param` as plain 16-bit weights will hold it. Where rounding is unbiased, `param` itself."""
+    storage = step._trace.slots[PARAM].format
+    if not isinstance(storage, Plain) or storage.is_exact or storage.stochastic:
+        return param
+    op = "to_half" if storage.dtype is torch.float16 else "to_bfloat16"
+    return Value(graph.node(op, as_number(param)))
+
+
 def overrides_of(step: Step) -> dict[str, Any]:
     """The live overrides, for the rules that limit how far one reaches."""
     return step._overrides
@@ -279,6 +289,10 @@ def overrides_of(step: Step) -> dict[str, Any]:
 
 def _as_value(operand: Operand) -> Value:
     return Value(as_number(operand))
+
+
+def _is_sequence(setting: Any) -> bool:
+    return isinstance(setting, Sequence) or (isinstance(setting, ndarray) and setting.ndim > 0)
 
 
 def _dtype_of(param: Tensor) -> torch.dtype:

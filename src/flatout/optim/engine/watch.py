@@ -1,19 +1,60 @@
-"""State dicts that tell the optimizer when their tensors change places."""
+"""State dicts and tensors that tell the optimizer when their memory changes places.
+
+Looking at every state tensor on every step would cost more than the step.
+"""
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 
-class _Watched(dict[Any, Any]):
-    """A dict that reports when something whose address a plan may hold is replaced or removed.
+def _counted(method: Callable[..., Any]) -> Any:
+    def edit(self: Tensor, *arguments: Any, **keywords: Any) -> Any:
+        StateTensor.edits += 1
+        return method(self, *arguments, **keywords)
 
-    Looking at every state tensor on every step would cost more than the step.
-    """
+    return edit
+
+
+class StateTensor(Tensor):
+    """A plain tensor, but that it counts being given other memory or strides, as by `.data =`."""
+
+    edits: ClassVar[int] = 0  # Of all of them. A plan holds for as long as this stands still.
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __setattr__ = _counted(Tensor.__setattr__)
+    set_ = _counted(Tensor.set_)
+    resize_ = _counted(Tensor.resize_)
+    as_strided_ = _counted(Tensor.as_strided_)
+    t_ = _counted(Tensor.t_)
+    transpose_ = _counted(Tensor.transpose_)
+    share_memory_ = _counted(Tensor.share_memory_)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.detach())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return copy.deepcopy(self.detach(), memo)
+
+
+def watch_tensor(tensor: Tensor) -> bool:
+    """Make `tensor` a `StateTensor` in place. Returns False if it has another class to keep."""
+    if type(tensor) is Tensor:
+        tensor.__class__ = StateTensor
+    return type(tensor) is StateTensor
+
+
+class _Watched(dict[Any, Any]):
+    """A dict that reports when something whose address a plan may hold is replaced or removed."""
 
     on_change: Callable[[], None]
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from flatout.optim.engine.tracing import Step
+from flatout.optim.engine.tracing import State, Step, rounded_to_nearest
 from flatout.optim.engine.values import Value, maximum, norm, signbit, where
 
 
@@ -41,19 +41,38 @@ def schedule_free(update: Value, step: Step) -> Value:
     weights = step.state("weight_sum", kind="scalar")
     weights.value += weight
     share = where(weights.value > 0, weight / weights.value, 0)
-    base = step.state("z", kind="weights", init=torch.clone)
-    rate = step.lr * (step.hyper("betas")[0] * (1 - share) - 1)
-    step.param += (base.value - step.param) * share + update * rate
-    base.value -= update * step.lr
+    # p = (1 − β)z + βx held with the last step's β, which a scheduler may since have moved.
+    beta = step.hyper("betas")[0]
+    last_beta = step.state("interpolation", kind="scalar", optional=True)
+    kept = (1 - share) * where(last_beta.value > 0, beta / last_beta.value, 1)
+    last_beta.value = beta
+    offset, lag = _offset_to_z(step), step.lr * beta * (1 - share)
+    moved = step.param + offset.value * (1 - kept) + update * (lag - step.lr)
+    _move(step, moved, offset, offset.value * kept - update * lag)
     return update
 
 
 def momentum_sam(update: Value, step: Step) -> Value:
     """Descend with z, and hold p `sam_step_size` further along the update (arXiv 2401.12033)."""
-    base = step.state("z", kind="weights", init=torch.clone)
-    base.value = _descended(base.value, update, step)
-    step.param = base.value - update * (step.hyper("sam_step_size") / maximum(norm(update), 1e-8))
+    offset = _offset_to_z(step)
+    ahead = update * (step.hyper("sam_step_size") / maximum(norm(update), 1e-8))
+    _move(step, _descended(step.param + offset.value, update, step) - ahead, offset, ahead)
     return update
+
+
+def no_offset(param: Tensor) -> Tensor:
+    return torch.zeros_like(param)
+
+
+def _offset_to_z(step: Step) -> State:
+    """z − p. Stored as it is, z would be a copy of the weights that undoes any edit of them."""
+    return step.state("z", kind="weights", init=no_offset)
+
+
+def _move(step: Step, param: Value, offset: State, to_z: Value) -> None:
+    """What rounding to nearest takes from the weights stays in the offset, so that z keeps it."""
+    step.param, stored = param, rounded_to_nearest(param, step)
+    offset.value = to_z if stored is param else to_z + (param - stored)
 
 
 def hyperball(update: Value, step: Step) -> Value:
@@ -62,10 +81,10 @@ def hyperball(update: Value, step: Step) -> Value:
     Weights that were given another norm since the last step keep the new one. Those that start at
     zero have no sphere to stay on, and take the plain step.
     """
-    first = step.state("radius", kind="scalar", init=torch.linalg.vector_norm)
+    first = step.state("radius", kind="scalar", init=-1.0)  # No norm, so the first step sets it.
     present = norm(step.param)
     was_edited = abs(present - first.value) > first.value * step.measure(_norm_rounding)
-    first.value = radius = where(was_edited & (first.value > 0), present, first.value)
+    first.value = radius = where(was_edited & (first.value != 0), present, first.value)
     length = where(radius > 0, radius / maximum(norm(update), 1e-12), 1)
     moved = step.param - update * (step.lr * length)
     step.param = moved * where(radius > 0, radius / maximum(norm(moved), 1e-12), 1)

@@ -9,6 +9,8 @@ import math
 from flatout.optim.engine.tracing import Step
 from flatout.optim.engine.values import Value, clamp, exp, log, maximum, minimum, sign, sqrt, where
 
+_SLOW_LIMIT = 3  # For gradients of a steady size, a mean is at most one root mean square.
+
 
 def first_moment(x: Value, step: Step, name: str = "exp_avg") -> Value:
     """The unbiased moving average of `x`, with β1."""
@@ -132,8 +134,10 @@ def ademamix(update: Value, step: Step) -> Value:
         progress = step.count / step.hyper("beta3_warmup")
         half_life = _half_life(beta1) * (1 - progress) + _half_life(beta3) * progress
         beta3 = where(progress < 1, exp(math.log(0.5) / half_life), beta3)
-    mixed = first_moment(update, step) + step.average("exp_avg_slow", update, beta3) * alpha
-    return mixed / root_mean_square(update, step)
+    fast, slow = first_moment(update, step), step.average("exp_avg_slow", update, beta3)
+    root = root_mean_square(update, step)
+    # Once gradients stop, v fades long before the slow average, whose quotient would explode.
+    return fast / root + clamp(slow / root, -_SLOW_LIMIT, _SLOW_LIMIT) * alpha
 
 
 def lion(update: Value, step: Step) -> Value:
