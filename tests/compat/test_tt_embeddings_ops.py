@@ -1,16 +1,24 @@
+import copy
 import math
 
 import pytest
 import torch
 
+import flatout
 from flatout.compat.tt_embeddings_ops import (
     OptimType,
     TableBatchedTTEmbeddingBag,
     TTEmbeddingBag,
     suggested_tt_shapes,
 )
-from flatout.embedding.passes import fault_flag, raise_pending_fault
-from support.embedding_oracle import assert_close, expected_bags, leaves, on_cpu, ragged
+from support.embedding_oracle import (
+    assert_close,
+    expected_bags,
+    leaves,
+    on_cpu,
+    ragged,
+    raise_any_fault,
+)
 
 SHAPES = (57, 16, [8, 8], [4, 3, 5], [2, 2, 4])
 ROWS = [(1, 2, 8), (8, 2, 8), (8, 4, 1)]
@@ -98,16 +106,93 @@ def test_a_missing_closing_offset_is_an_error(device, backend):
 
     def look_up_and_wait():
         bag(torch.tensor([1, 2, 4, 5], device=device), torch.tensor([0, 2], device=device))
-        raise_pending_fault(fault_flag(device), wait=True)
+        raise_any_fault(device)
 
     with pytest.raises(IndexError, match="closing offset"):
         look_up_and_wait()
 
 
-def test_other_optimizers_warn_that_they_are_adagrad():
-    with pytest.warns(UserWarning, match="ADAM runs as element-wise Adagrad"):
-        bag = TTEmbeddingBag(*SHAPES, optimizer=OptimType.ADAM)
-    assert bag.fused_optimizer == "adagrad"
+def by_the_paper(name, weight, gradients, lr, eps):
+    """One layer [rows, width] after a step for each gradient."""
+    mean = squares = 0
+    for step, gradient in enumerate(gradients, 1):
+        square = gradient.square().mean(1, True) if "ROWWISE" in name else gradient.square()
+        if "ADAGRAD" in name:
+            squares = squares + square
+            update = gradient / (squares.sqrt() + eps)
+        elif name == "LARS_SGD":
+            update = mean = 0.9 * mean + 0.001 * weight.norm() / gradient.norm() * gradient
+        else:
+            mean, squares = 0.9 * mean + 0.1 * gradient, 0.999 * squares + 0.001 * square
+            update = mean / (1 - 0.9**step) / ((squares / (1 - 0.999**step)).sqrt() + eps)
+            if "LAMB" in name:
+                update = update * weight.norm() / update.norm()
+        weight = weight - lr * update
+    return weight
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("ADAM", "LAMB", "LARS_SGD", "EXACT_ROWWISE_ADAGRAD"),
+        *("PARTIAL_ROWWISE_ADAM", "PARTIAL_ROWWISE_LAMB"),
+    ],
+)
+@pytest.mark.parametrize("tables", [1, 2])
+def test_each_optimizer_runs_the_rule_that_it_names_and_resumes(device, name, tables):
+    lr = 10.0 if name == "LARS_SGD" else 0.1
+
+    def make(**options):
+        return TableBatchedTTEmbeddingBag(
+            *(tables, *SHAPES, OptimType[name], lr, 0.1),
+            use_cache=tables == 1,
+            device=device,
+            **options,
+        )
+
+    bag, twin, history = make(), make(sparse=False), []
+    bag.update_cache(torch.arange(0, 57, 12, device=device))
+    bag.cache_populate()
+    start = leaves(bag.get_params())
+    for _ in range(3):
+        state, bag = bag.state_dict(), make()
+        batch = ragged(57, [3, 4] * tables, device, closing=True)
+        batch[0][0] = 12
+        for module in (bag, twin):
+            module.load_state_dict(state)
+            module.zero_grad()
+            module(*batch).sin().sum().backward()
+        history.append([on_cpu(parameter.grad) for parameter in twin.get_params()])
+
+    for k, (now, before) in enumerate(zip(leaves(bag.get_params()), start, strict=True)):
+        layers = [
+            each.view(-1, *now.shape[-2:]) for each in (now, before, *(h[k] for h in history))
+        ]
+        for got, weight, *gradients in zip(*layers, strict=True):
+            assert_close([got - weight], [by_the_paper(name, weight, gradients, lr, 0.1) - weight])
+
+
+def test_adam_set_after_construction_is_torchs(device, kernels):
+    bag = TTEmbeddingBag(*SHAPES, eps=0.1, sparse=False, use_cache=False, device=device)
+    twin = copy.deepcopy(bag)
+    bag.optimizer, bag.sparse = OptimType.ADAM, True
+    batch = ragged(57, [2], device, closing=True)
+    bag(*batch).sum().backward()
+    with flatout.backend("reference"):
+        twin(*batch).sum().backward()
+    torch.optim.Adam(twin.parameters(), lr=0.1, eps=0.1).step()
+    assert_close(bag.tt_cores, twin.tt_cores)
+
+
+@pytest.mark.parametrize("optimizer", [OptimType.ADAM, OptimType.EXACT_ROWWISE_ADAGRAD])
+def test_adagrads_sums_are_taken_only_by_a_rule_that_means_the_same(optimizer):
+    squares = torch.rand(1, 2, 4)
+    bag = vector_bag(optimizer=optimizer)
+    bag(torch.tensor([1]), torch.tensor([0, 1])).sum().backward()
+    bag.load_state_dict(fbtt_checkpoint() | {"optimizer_state.optimizer_state0": squares})
+    first, *others = bag.get_submodule(optimizer.value).tensors()
+    assert torch.equal(first, 0 * squares if optimizer is OptimType.ADAM else squares.mean(2))
+    assert not any(tensor.any() for tensor in others)
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,11 @@ from flatout.embedding import TTEmbeddingBag
 
 def train(width, rank, options):
     bag = TTEmbeddingBag(1000, width, rank, **options)
-    if bag.cache is not None:
-        bag.cache.populated = True
     bag(torch.zeros(64, dtype=torch.int64), torch.arange(4)).sum().backward()
+
+
+def train_through_the_full_weight():
+    TTEmbeddingBag(8, 4, 2, fused_optimizer="sgd").full_weight().sum().backward()
 
 
 def train_a_replica():
@@ -33,11 +35,16 @@ def test_ahead_a_replica_writes_its_gradients_and_then_steps(compile_ahead):
     assert [kernel.name for kernel in compile_ahead(train_a_replica)].count("update_kernel") == 2
 
 
+def test_ahead_a_step_without_look_ups_reads_the_fault_log(compile_ahead):
+    kernels = compile_ahead(train_through_the_full_weight)
+    assert [kernel.name for kernel in kernels] == ["pending_fault_kernel", "update_kernel"]
+
+
 @pytest.mark.parametrize(
     ("width", "rank", "options"),
     [
-        (768, 128, {"dtype": torch.bfloat16}),
-        (3, [3, 2, 6], {"mode": "mean", "dtype": torch.float16}),
+        (768, 128, {"fused_optimizer": "sgd", "dtype": torch.bfloat16}),
+        (3, [3, 2, 6], {"mode": "mean", "fused_optimizer": "sgd", "dtype": torch.float16}),
     ],
     ids=["largest", "four small cores"],
 )

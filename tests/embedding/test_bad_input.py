@@ -3,18 +3,17 @@ import copy
 import pytest
 import torch
 
-from flatout.embedding import TTEmbeddingBag, TTEmbeddingBagCollection
-from flatout.embedding.passes import fault_flag, raise_pending_fault
-from support.embedding_oracle import assert_close, small_bag
+from flatout.embedding import TTEmbedding, TTEmbeddingBag, TTEmbeddingBagCollection
+from support.embedding_oracle import raise_any_fault, small_bag
 
 BAD_BATCHES = [
-    ([1, 57, 2], [0, 1], "id 57"),
+    ([1, 57, 2], [0, 1], r"TTEmbeddingBag\(57, 16\), input holds the id 57; .* below 57"),
     ([1, -1, 2], [0, 1], "id -1"),
     ([1, 2**62, 2], [0, 1], f"id {2**62}"),
     ([1, 2, 3], [1, 2], "offsets holds 1"),
     ([1, 2, 3], [0, -5], "offsets holds -5"),
     ([1, 2, 3], [0, 2, 1], "offsets holds 1"),
-    ([1, 2, 3], [0, 2**40], f"offsets holds {2**40}"),
+    ([1, 2, 3], [0, 2**40], f"offsets holds {2**40} .* number of ids, 3,"),
     ([], [0, 1], "offsets holds 1"),
 ]
 
@@ -29,36 +28,79 @@ def test_validation_raises_at_once_and_only_once(device, backend, ids, offsets, 
     with pytest.raises(IndexError, match=message):
         bag(*tensors(device, ids, offsets))
     assert not bag.cache.frequent.cells.any()
-    assert bag(*tensors(device, [1], [0])).any()
+    raise_any_fault(device)
 
 
-@pytest.mark.parametrize(("ids", "offsets", "message"), BAD_BATCHES)
-@pytest.mark.parametrize("cached", [False, True])
-def test_kernels_give_zeros_take_no_step_and_raise_later(
-    device, kernels, ids, offsets, message, cached
+ROUTES = {
+    "pooled": {},
+    "mean": {"mode": "mean"},
+    "max and cached": {"mode": "max", "cache_size": 2},
+    "shrunk": {"max_norm": 1.0},
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize(("ids", "offsets", "message"), [BAD_BATCHES[0], BAD_BATCHES[5]])
+def test_kernels_give_nan_take_no_step_and_raise_later(
+    device, kernels, ids, offsets, message, route
 ):
-    bag = small_bag(device, fused_optimizer="adagrad", cache_size=2 * cached)
-    sound = bag(*tensors(device, [1, 2], [0, 1])).detach()
-    if cached:
-        bag.populate_cache()
-    before = copy.deepcopy(bag.eval().state_dict())
+    bag = small_bag(device, fused_optimizer="adagrad", **ROUTES[route]).eval()
+    if bag.cache is not None:
+        bag.cache.place(*tensors(device, [1], [0]))
+    before = copy.deepcopy(bag.state_dict())
     output = bag(*tensors(device, ids, offsets))
+    assert output.isnan().all()
+    with pytest.raises(IndexError, match=message):
+        bag(*tensors(device, [1], [0]))
+    output.square().sum().backward()
+    torch.testing.assert_close(bag.state_dict(), before, rtol=0, atol=0)
+
+
+def test_unpooled_rows_and_all_gradients_are_nan(device, kernels):
+    bag, table = small_bag(device), TTEmbedding(57, 4, [2, 2, 2], device=device)
+    ids, weights = torch.tensor([[1, 57]], device=device), torch.ones(1, 2, device=device)
+    assert table(ids).isnan().all()
+    with pytest.raises(IndexError, match=r"TTEmbedding\(57, 4\)"):
+        table.full_weight()
+    bag(ids, None, weights.requires_grad_()).sum().backward()
+    assert all(tensor.grad.isnan().all() for tensor in (weights, *bag.cores))
+    with pytest.raises(IndexError):
+        raise_any_fault(device)
+
+
+def test_a_compiled_table_gives_nan_and_takes_no_step(device, kernels):
+    torch.compiler.reset()
+    bag = small_bag(device, fused_optimizer="sgd", mode="max")
+    before = copy.deepcopy(bag.state_dict())
+    compiled = torch.compile(bag, fullgraph=True, backend="aot_eager")
+    output = compiled(torch.tensor([[1, 57]], device=device))
+    assert output.isnan().all()
+    with pytest.raises(IndexError, match="id 57"):
+        compiled(torch.tensor([[1, 2]], device=device))
     output.sum().backward()
     torch.testing.assert_close(bag.state_dict(), before, rtol=0, atol=0)
-    if message.startswith("id"):
-        assert_close([output], [sound])
-    else:
-        assert not output.any()
-    with pytest.raises(IndexError, match=f"earlier look-up.*{message}"):
-        bag(*tensors(device, [1], [0]))
-    raise_pending_fault(fault_flag(device), wait=True)
-    (0 * bag(*tensors(device, [1, 20], [0]))).sum().backward()  # Nothing was left to apply later.
-    torch.testing.assert_close(bag.state_dict(), before, rtol=0, atol=0)
+
+
+def test_one_tables_nan_spoils_no_other_and_leaves_nothing_behind(device, kernels):
+    tables = torch.nn.ModuleList(small_bag(device, fused_optimizer="sgd") for _ in range(3))
+    before = copy.deepcopy(tables.state_dict())
+    sound, bad = tensors(device, [[1]], [[57]])
+    (tables[0].full_weight()[:1] * tables[1](sound) * tables[2](bad)).sum().backward()
+    with pytest.raises(IndexError, match="id 57"):
+        raise_any_fault(device)
+    (0 * tables[1](sound)).sum().backward()
+    torch.testing.assert_close(tables.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_weight_cannot_be_tied():
+    for table in (small_bag("cpu"), TTEmbeddingBagCollection([5], 4, 2)):
+        with pytest.raises(TypeError, match=r"F.linear\(hidden, table.full_weight\(\)\)"):
+            table.weight = torch.nn.Linear(16, 57).weight
 
 
 def test_an_id_is_checked_against_its_own_table(device, backend):
     tables = TTEmbeddingBagCollection([100, 10], 16, 8, validate=True, device=device)
-    with pytest.raises(IndexError, match="id 10;"):
+    with pytest.raises(IndexError, match=r"table 1 of .*\[100, 10\].* id 10; .* below 10$"):
         tables(torch.tensor([[[50]], [[10]]], device=device))
     with pytest.raises(ValueError, match="7 bags"):
         tables(*tensors(device, [1], [0] * 7))

@@ -61,7 +61,7 @@ def test_unused_ids_past_the_closing_offset_do_not_stop_cached_rows_training(dev
     assert_close([bag.full_weight()[5]], [before[5] - 0.5])
 
 
-def test_populating_again_keeps_trained_rows_and_gives_newcomers_their_own(device, backend):
+def test_populating_again_keeps_trained_rows_and_gives_newcomers_their_own(device):
     bag = small_bag(device, cache_size=2, fused_optimizer="adagrad", lr=1.0)
     show(bag, {30: 5, 40: 2})
     original = bag.full_weight().detach()
@@ -91,6 +91,17 @@ def test_the_cache_and_its_counts_are_saved_with_the_model(device):
     assert torch.equal(other.full_weight(), bag.full_weight())
     other.populate_cache()
     assert cached(other) == [3, 4]
+
+
+def test_a_copy_made_before_populating_serves_the_rows_that_it_is_given(device):
+    bag = small_bag(device, cache_size=2)
+    averaged = torch.optim.swa_utils.AveragedModel(bag).eval()
+    show(bag, {3: 2})
+    bag.populate_cache()
+    bag.cache.weight.detach().add_(1)
+    averaged.update_parameters(bag)
+    ids = torch.tensor([[3, 4]], device=device)
+    assert_close([averaged(ids), averaged.module.full_weight()], [bag(ids), bag.full_weight()])
 
 
 def test_the_sketch_finds_the_head_of_a_long_tail(device, backend):

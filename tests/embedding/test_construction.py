@@ -59,6 +59,29 @@ def test_an_error_bound_picks_the_ranks_and_the_error_is_reported():
     assert loose.cores[0].requires_grad
 
 
+def test_the_error_counts_a_padding_row():
+    weight = TTEmbedding(64, 16, 2).full_weight().detach()
+    lost = (weight[4].norm() / weight.norm()).item()
+    with pytest.raises(
+        ValueError, match=f"makes row 4 zeros, which alone is an error of {lost:.3g}"
+    ):
+        TTEmbedding.from_pretrained(weight, max_error=1e-3, padding_idx=4)
+    weight += 0.1 * torch.randn(64, 16)
+    table = TTEmbedding.from_pretrained(weight, max_error=1.2 * lost, padding_idx=-60)
+    error = relative_error(table.full_weight(), weight)
+    assert table.compression_error == pytest.approx(error, rel=1e-3)
+    assert error <= 1.2 * lost
+
+
+def test_a_device_without_float64_compresses_and_trains(without_float64):
+    weight = TTEmbedding(990, 16, 4).full_weight().detach()
+    options = {"fused_optimizer": "adagrad", "cache_size": 2, "padding_idx": 0, "mode": "mean"}
+    bag = TTEmbeddingBag.from_pretrained(weight, max_error=0.1, **options).bfloat16()
+    bag(torch.tensor([[1, 2]])).sum().backward()
+    bag.populate_cache()
+    assert TTEmbedding.from_pretrained(weight, 4).compression_error < 1e-4
+
+
 def test_large_half_precision_and_zero_tables():
     weight = 3000 * TTEmbedding(1000, 16, 4).full_weight().detach()
     assert TTEmbedding.from_pretrained(weight.half(), 4).compression_error < 2e-3

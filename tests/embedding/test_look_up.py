@@ -202,6 +202,12 @@ def test_embedding_options_mean_what_they_do_in_torch(device, backend, options):
     assert_close([output, *(c.grad for c in table.cores)], [expected, *(c.grad for c in cores)])
 
 
+def test_a_padding_id_may_be_set_later(device):
+    table, ids = TTEmbedding(57, 16, 8, device=device), torch.tensor([3, 4], device=device)
+    table.padding_idx = 3
+    assert table(ids).any(1).tolist() == table.full_weight()[ids].any(1).tolist() == [False, True]
+
+
 def test_jagged_ids_and_weights(device, backend):
     bag, table = small_bag(device), TTEmbedding(57, 16, 8, device=device)
     ids, offsets = ragged(57, [3, 0, 2], device, closing=True)

@@ -13,8 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 import flatout
 from flatout.compat import tt_embeddings_ops
 from flatout.embedding import TTEmbedding, TTEmbeddingBag, TTEmbeddingBagCollection
-from flatout.embedding.passes import fault_flag, raise_pending_fault
-from support.embedding_oracle import assert_close, small_bag
+from support.embedding_oracle import assert_close, raise_any_fault, small_bag
 from support.ranks import run_on_ranks
 
 SGD = {"fused_optimizer": "sgd", "lr": 0.05}
@@ -141,7 +140,7 @@ def with_a_bad_batch_on_the_last_rank(device):
             results[message] = step_once(table, *bags, through=wrapped)
         if is_last:
             with pytest.raises(IndexError, match=message):
-                raise_pending_fault(fault_flag(device), wait=True)
+                raise_any_fault(device)
 
     table = new_model("adagrad and cache", device).table
     table.validate, table.process_group = True, dist.group.WORLD

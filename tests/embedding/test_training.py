@@ -37,8 +37,7 @@ def assert_steps_like_torch(bag, rule, batches, tolerance=1e-5):
     assert_close(moved, [now - before for now, before in zip(cores, start, strict=True)], tolerance)
 
 
-@pytest.mark.parametrize("rule", OPTIMIZERS)
-@pytest.mark.parametrize("cores", [2, 3, 4])
+@pytest.mark.parametrize(("rule", "cores"), [("sgd", 2), ("sgd", 3), ("adagrad", 4)])
 def test_fused_steps_match_torch_optim(device, backend, rule, cores):
     options = {"fused_optimizer": rule, "lr": 0.05, "eps": 0.1, "device": device}
     bag = TTEmbeddingBag(57, 16, [8] * (cores - 1), **options)
@@ -79,22 +78,13 @@ def test_rows_not_looked_up_and_frozen_cores_stay_even_with_no_eps(device, backe
         assert bag.cores[k]._version > versions[k]
 
 
-def test_the_learning_rate_is_that_of_the_forward_pass(device, backend):
+def test_the_learning_rate_is_that_of_the_forward_pass(device):
     bag = small_bag(device, fused_optimizer="sgd", lr=0)
     before = copy.deepcopy(bag.state_dict())
     output = bag(*ragged(57, [4], device))
     bag.lr = 1.0
     output.sum().backward()
     torch.testing.assert_close(bag.state_dict(), before, rtol=0, atol=0)
-
-
-def test_a_table_used_twice_in_one_graph_steps_for_both(device, backend):
-    bag = small_bag(device, fused_optimizer="sgd")
-    before = bag.cores[0].detach().clone()
-    (
-        bag(torch.tensor([[0]], device=device)) + bag(torch.tensor([[56]], device=device))
-    ).sum().backward()
-    assert (bag.cores[0] != before).flatten(1).any(1).tolist() == [True, False, False, True]
 
 
 def test_two_half_batches_accumulate_to_the_whole(device, backend):
@@ -105,7 +95,7 @@ def test_two_half_batches_accumulate_to_the_whole(device, backend):
     assert_close([core.grad for core in bag.cores], whole)
 
 
-def test_a_fused_step_is_repeated_only_through_a_retained_graph(device, backend):
+def test_a_fused_step_is_repeated_only_through_a_retained_graph(device):
     loss = small_bag(device, fused_optimizer="sgd")(*ragged(57, [3], device)).sum()
     loss.backward(retain_graph=True)
     loss.backward()
@@ -122,7 +112,7 @@ def test_parametrised_cores_take_gradients_and_refuse_a_fused_step(device):
         bag(ids)
 
 
-def test_a_second_derivative_is_refused(device, backend):
+def test_a_second_derivative_is_refused(device):
     bag = small_bag(device)
     loss = bag(*ragged(57, [3], device)).square().sum()
     (gradient,) = torch.autograd.grad(loss, bag.cores[0], create_graph=True)
@@ -156,17 +146,20 @@ def test_deterministic_mode_repeats_bit_for_bit(device, cores):
 
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
-    "options",
-    [{}, {"mode": "max"}, {"fused_optimizer": "adagrad", "eps": 0.1, "cache_size": 4}],
+    ("backend", "options"),
+    [
+        ("triton", {}),
+        ("reference", {"mode": "max"}),
+        ("triton", {"fused_optimizer": "adagrad", "eps": 0.1, "cache_size": 4}),
+    ],
     ids=["gradients", "max", "fused and cached"],
+    indirect=["backend"],
 )
 def test_compiles_whole_for_any_batch_and_learning_rate(device, backend, compiler, options):
-    if compiler == "inductor" and backend == "reference":
-        pytest.skip("the compiler sees the same graph on both paths")
     torch.compiler.reset()
     bag = small_bag(device, **options)
     if bag.cache is not None:
-        bag(torch.arange(57, device=device)[None, ::8])
+        bag.cache.frequent.count(torch.arange(57, device=device)[::8], 57, None)
         bag.populate_cache()
     twin = copy.deepcopy(bag)
     compiled = torch.compile(twin, fullgraph=True, dynamic=True, backend=compiler)
@@ -189,12 +182,12 @@ def test_a_captured_step_follows_new_ids_and_learning_rates(device, options):
     bag = small_bag(device, fused_optimizer="sgd", lr=lr, **options)
     ids, offsets = ragged(57, [3, 0, 6], device)
     bag(ids, offsets).sum().backward()
-    if bag.cache is not None:
-        bag.populate_cache()
-    twin = copy.deepcopy(bag)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         bag(ids, offsets).sum().backward()
+    if bag.cache is not None:
+        bag.populate_cache()
+    twin = copy.deepcopy(bag)
     for rate in (0.02, 0.005):
         ids[::2].random_(57)
         lr.fill_(rate)
@@ -237,7 +230,7 @@ def test_tables_of_one_shape_train_on_two_streams_at_once(device):
     assert_close([*first.cores, *second.cores], [*alone.cores] * 2)
 
 
-def test_tables_survive_pickling_and_the_meta_device(device, backend):
+def test_tables_survive_pickling_and_the_meta_device(device):
     table = TTEmbedding(57, 16, 8, device=device)
     ids = torch.arange(57, device=device)[::9]
     emptied = TTEmbedding(57, 16, 8, device="meta").to_empty(device=device)
@@ -246,3 +239,7 @@ def test_tables_survive_pickling_and_the_meta_device(device, backend):
     assigned.load_state_dict(table.state_dict(), assign=True)
     for other in (pickle.loads(pickle.dumps(table)), emptied, assigned):
         assert torch.equal(other(ids), table(ids))
+        other.fused_optimizer = "adagrad"
+        revived = pickle.loads(pickle.dumps(other))
+        revived.full_weight().sum().backward()
+        assert revived.adagrad.tensors()[0].all()

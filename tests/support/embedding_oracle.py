@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from flatout.embedding import TTEmbeddingBag
+from flatout.runtime.device import synchronize
+from flatout.runtime.faults import raise_pending_fault
 from support.accuracy import relative_error
 
 
@@ -20,6 +22,11 @@ def deterministic():
         yield
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+def raise_any_fault(device):
+    synchronize(device)
+    raise_pending_fault()
 
 
 def leaves(cores):

@@ -8,7 +8,7 @@ from flatout.embedding.cache import RowCache
 _PROBES = 3
 
 
-def export_cache(cache: RowCache, table_size: int, *, wide_state: bool) -> dict[str, Tensor]:
+def export_cache(cache: RowCache, table_size: int) -> dict[str, Tensor]:
     """The cached ids, then the most counted others, in `table_size` unhashed entries."""
     cached, slots = cache.contents()
     counted = cache.frequent.most_frequent(table_size)
@@ -17,20 +17,19 @@ def export_cache(cache: RowCache, table_size: int, *, wide_state: bool) -> dict[
     def padded(values: Tensor, length: int, filler: int) -> Tensor:
         return torch.nn.functional.pad(values, (0, length - len(values)), value=filler)
 
-    entries = {
+    return {
         "hashtbl": padded(ids, table_size, -1),
         "cache_state": padded(slots.int(), table_size, -1),
         "cache_freq": padded(cache.frequent.estimate(ids), table_size, 0),
     }
-    for squares in cache.adagrad.tensors():
-        wide = padded(squares, cache.weight.numel(), 0).view_as(cache.weight)
-        entries["cache_optimizer_state"] = wide if wide_state else squares
-    return entries
 
 
 @torch.no_grad()
 def import_cache(cache: RowCache, entries: dict[str, Tensor], rows: int) -> None:
-    """Serve the rows that the saved model served. Raises `ValueError` before changing anything."""
+    """Serve the rows that the saved model served. Raises `ValueError` before changing anything.
+
+    `entries` has FBTT's keys, and those of the cache's own that hold a rule's state.
+    """
     table, states, counts, weight = (
         entries[key].to(cache.ids.device)
         for key in ("hashtbl", "cache_state", "cache_freq", "cache_weight")
@@ -49,9 +48,15 @@ def import_cache(cache: RowCache, entries: dict[str, Tensor], rows: int) -> None
         raise ValueError(
             f"cache_state names row {int(sources.max())}; cache_weight has {len(weight)}"
         )
-    squares = entries.get("cache_optimizer_state", weight.new_zeros(len(weight))).flatten()
-    if len(squares) < len(weight):
-        raise ValueError("cache_optimizer_state must have an entry for each row of cache_weight")
+    saved = {key: value for key, value in entries.items() if "." in key}
+    if "cache_optimizer_state" in entries:
+        squares = entries["cache_optimizer_state"].flatten()
+        saved = {"adagrad.0": squares, "exact_row_wise_adagrad.0": squares} | saved
+    own = {key: state for key, state in cache.named_buffers() if key in saved}
+    if any(
+        len(saved[key]) < len(weight) or saved[key].shape[1:] != own[key].shape[1:] for key in own
+    ):
+        raise ValueError("the optimizer's state must have an entry for each row of cache_weight")
 
     # After a second populate, FBTT may serve two ids from one row. The later one gets a copy.
     shares = ~_is_first(sources)
@@ -61,8 +66,9 @@ def import_cache(cache: RowCache, entries: dict[str, Tensor], rows: int) -> None
         cache.resize(len(origins))
     cache.reset()
     cache.weight[: len(origins)] = weight[origins].to(cache.weight.dtype)
-    for state in cache.adagrad.tensors():
-        state[: len(origins)] = squares.to(state)[origins]
+    for key in own:
+        state = cache.get_buffer(key)
+        state[: len(origins)] = saved[key].to(state)[origins]
     cache.place(cached, slots)
     cache.frequent.restore(ids, counts)
 

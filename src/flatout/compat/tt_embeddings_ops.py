@@ -5,7 +5,6 @@
 
 import enum
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,13 +13,15 @@ from torch import Tensor, nn
 
 from flatout.compat._fbtt_cache import export_cache, import_cache
 from flatout.compat._fbtt_initialisers import initial_cores
+from flatout.compat._fbtt_rules import RULES
 from flatout.embedding.arguments import check_bags, check_ids
-from flatout.embedding.cache import RowCache
+from flatout.embedding.layout import Layout, check_fit, encode
 from flatout.embedding.reference import full_table
 from flatout.embedding.request import Table
 from flatout.embedding.shapes import factorisations, resolve_shape
 from flatout.embedding.trains import Trains
 from flatout.runtime.checks import check_integer, check_same_device, check_tensor
+from flatout.runtime.faults import raise_pending_fault
 from flatout.runtime.integers import round_up
 
 __all__ = ["OptimType", "TTEmbeddingBag", "TableBatchedTTEmbeddingBag", "suggested_tt_shapes"]
@@ -29,11 +30,16 @@ __all__ = ["OptimType", "TTEmbeddingBag", "TableBatchedTTEmbeddingBag", "suggest
 _LARGEST_DEFAULT_CACHE = 16_384
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _CACHE_KEYS = ("hashtbl", "cache_state", "cache_freq", "cache_weight")
+# The starts of the module's own keys for which FBTT has others.
+_TRANSLATED = (
+    "adagrad.",
+    *(f"cache.{name}" for name in ("adagrad.", "frequent.", "ids", "slots", "weight")),
+)
 
 
 @enum.unique
 class OptimType(enum.Enum):
-    """The fused optimizer. All but the two SGDs run as Adagrad."""
+    """The fused optimizer."""
 
     SGD = "sgd"
     EXACT_SGD = "exact_sgd"
@@ -78,7 +84,7 @@ class TableBatchedTTEmbeddingBag(Trains):
         tt_q_shapes: Factors of the width; by default the most even exact ones.
         optimizer: The rule that backward applies if `sparse`.
         learning_rate: Its learning rate.
-        eps: Added to Adagrad's divisor.
+        eps: Added to the divisor of Adagrad, Adam and LAMB.
         sparse: Update inside backward, in place of giving gradients.
         use_cache: Count ids, so that `cache_populate` can cache the most frequent. One table only.
         cache_size: Rows of the cache; if not positive, a tenth of the table, up to 16,384.
@@ -86,10 +92,13 @@ class TableBatchedTTEmbeddingBag(Trains):
         weight_dist: `"uniform"`, `"naive-uniform"`, `"normal"`, `"approx-normal"` or
             `"approx-uniform"`.
         enforce_embedding_dim: Ignored: the width is never rounded up.
+        grad_scaler: What scales the loss. `sparse` needs it under float16 autocast.
         device: Where the module starts.
     """
 
     L: Tensor
+    _rules = RULES
+    _cores_name = "tt_cores"
 
     def __init__(
         self,
@@ -109,6 +118,7 @@ class TableBatchedTTEmbeddingBag(Trains):
         weight_dist: str = "approx-normal",
         enforce_embedding_dim: bool = False,
         *,
+        grad_scaler: torch.amp.GradScaler | None = None,
         device: torch.device | str | None = None,
     ) -> None:
         check_integer("num_tables", num_tables, at_least=1)
@@ -122,15 +132,16 @@ class TableBatchedTTEmbeddingBag(Trains):
         if tt_q_shapes is None:
             q = tuple(suggested_tt_shapes(embedding_dim, len(q), allow_round_up=False))
         optimizer = OptimType(optimizer)
-        rule = _fused_rule(optimizer, sparse)
         super().__init__(
             [Table(int(num_embeddings), p)] * num_tables,
             q,
             ranks,
+            name=f"{type(self).__name__}({num_embeddings}, {embedding_dim})",
             init_std=1.0,
-            fused_optimizer=rule if sparse else None,
+            fused_optimizer=_rule_name(optimizer) if sparse else None,
             lr=learning_rate,
             eps=eps,
+            grad_scaler=grad_scaler,
             validate=False,
             device=device,
             dtype=torch.float32,
@@ -138,8 +149,7 @@ class TableBatchedTTEmbeddingBag(Trains):
         self.num_tables, self.num_embeddings = num_tables, int(num_embeddings)
         self.embedding_dim, self.tt_ndim = embedding_dim, len(p)
         self.tt_p_shapes, self.tt_q_shapes, self.tt_ranks = list(p), list(q), [1, *ranks, 1]
-        self.optimizer, self.sparse, self.use_cache = optimizer, sparse, use_cache
-        self._keeps_squares = rule == "adagrad"
+        self._optimizer, self.use_cache = optimizer, use_cache
         place_values = [math.prod(p[k + 1 :]) for k in range(len(p))]
         self.register_buffer("L", torch.tensor(place_values, device=self.cores[0].device))
 
@@ -150,8 +160,7 @@ class TableBatchedTTEmbeddingBag(Trains):
             if hashtbl_size > 0:
                 check_integer("hashtbl_size", hashtbl_size, at_least=cache_size)
             self._hashtbl_size = hashtbl_size
-            squares = () if self.fused_optimizer == "adagrad" else None
-            self.cache = RowCache(cache_size, embedding_dim, squares, self.cores[0])
+            self._add_cache(cache_size)
         self.reset_parameters(weight_dist)
         self.register_state_dict_post_hook(_write_fbtt_keys)
         self.register_load_state_dict_pre_hook(_read_fbtt_keys)
@@ -165,16 +174,34 @@ class TableBatchedTTEmbeddingBag(Trains):
         return None if self.cache is None else self.cache.weight
 
     @property
+    def optimizer(self) -> OptimType:
+        return self._optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: OptimType) -> None:
+        self._optimizer = OptimType(optimizer)
+        self.sparse = self.sparse
+
+    @property
+    def sparse(self) -> bool:
+        return self.fused_optimizer is not None
+
+    @sparse.setter
+    def sparse(self, sparse: bool) -> None:
+        self.fused_optimizer = _rule_name(self._optimizer) if sparse else None
+
+    @property
     def optimizer_state(self) -> list[Tensor]:
-        """Adagrad's sums of squares for each core; empty tensors for SGD."""
-        return self.adagrad.tensors() or [
-            core.new_zeros(core.shape if self._keeps_squares else 0) for core in self.cores
-        ]
+        """`EXACT_ADAGRAD`'s sums of squares for each core. Else zeros, or for SGD, none."""
+        if "adagrad" in self._modules:
+            return list(self.get_submodule("adagrad").buffers())
+        is_sgd = _rule_name(self._optimizer) == "sgd"
+        return [core.new_zeros(0 if is_sgd else core.shape) for core in self.cores]
 
     @property
     def warmup(self) -> bool:
-        """Whether every row still comes from the cores."""
-        return not self._changes_rows()
+        """Whether every row still comes from the cores. This waits for the device."""
+        return self.cache is None or not len(self.cache.contents()[0])
 
     @property
     def learning_rate(self) -> float | Tensor:
@@ -198,7 +225,9 @@ class TableBatchedTTEmbeddingBag(Trains):
         """All prod(p) rows of a lone table, without the cache. Differentiable."""
         if self.num_tables != 1:
             raise ValueError(f"num_tables is {self.num_tables}; full_weight needs it to be 1")
-        return full_table([c.view(s) for c, s in zip(self.cores, self._shapes(), strict=True)])
+        raise_pending_fault()
+        cores = self._for_torch_ops(self._core_tensors(), 0)
+        return full_table([c.view(s) for c, s in zip(cores, self._shapes(), strict=True)])
 
     def reset_parameters(self, weight_dist: str = "approx-normal") -> None:
         """Draw new cores, and clear the optimizer's state and the cache."""
@@ -239,7 +268,11 @@ class TableBatchedTTEmbeddingBag(Trains):
         output = self._pooled(indices, offsets, None, "sum", "exact")
         if self.training or self._group is None:  # One of several ranks may evaluate alone.
             self.update_cache(indices)
-        return self._with_idle_cache(output)
+        return output
+
+    def _layouts(self) -> list[Layout]:
+        table = Table(self.num_embeddings, tuple(self.tt_p_shapes))
+        return [Layout.of(table, self.q_shapes, self.ranks)] * self.num_tables
 
     def _shapes(self) -> list[tuple[int, ...]]:
         rows = self._spec("sum", "exact").row_shapes()
@@ -271,6 +304,7 @@ class TTEmbeddingBag(TableBatchedTTEmbeddingBag):
         weight_dist: str = "approx-normal",
         enforce_embedding_dim: bool = False,
         *,
+        grad_scaler: torch.amp.GradScaler | None = None,
         device: torch.device | str | None = None,
     ) -> None:
         super().__init__(
@@ -288,6 +322,7 @@ class TTEmbeddingBag(TableBatchedTTEmbeddingBag):
             cache_size,
             hashtbl_size,
             weight_dist,
+            grad_scaler=grad_scaler,
             device=device,
         )
 
@@ -301,16 +336,9 @@ def _entropy(factors: Sequence[int]) -> float:
     return -sum(factor / total * math.log(factor / total) for factor in factors)
 
 
-def _fused_rule(optimizer: OptimType, sparse: bool) -> str:
-    if optimizer in (OptimType.SGD, OptimType.EXACT_SGD):
-        return "sgd"
-    if sparse and optimizer is not OptimType.EXACT_ADAGRAD:
-        warnings.warn(
-            f"OptimType.{optimizer.name} runs as element-wise Adagrad, as it did in FBTT; "
-            "for another rule, pass sparse=False and use an optimizer",
-            stacklevel=3,
-        )
-    return "adagrad"
+def _rule_name(optimizer: OptimType) -> str:
+    exact = {OptimType.EXACT_SGD: "sgd", OptimType.EXACT_ADAGRAD: "adagrad"}
+    return exact.get(optimizer, optimizer.value)
 
 
 def _as_ids(name: str, values: Tensor) -> Tensor:
@@ -319,8 +347,10 @@ def _as_ids(name: str, values: Tensor) -> Tensor:
 
 
 def _write_fbtt_keys(
-    module: TableBatchedTTEmbeddingBag, state: dict[str, Tensor], prefix: str, _: Any
+    module: TableBatchedTTEmbeddingBag, state: dict[str, Tensor], prefix: str, metadata: Any
 ) -> None:
+    """Rules that FBTT lacks keep their state under their own keys."""
+    metadata["layout"] = encode(module._layouts())  # As a key, FBTT would refuse it.
     entries = {
         f"optimizer_state.optimizer_state{k}": squares
         for k, squares in enumerate(module.optimizer_state)
@@ -330,10 +360,12 @@ def _write_fbtt_keys(
     else:
         size = len(module.cache.weight)
         table_size = max(module._hashtbl_size, size) if module._hashtbl_size > 0 else 4 * size
-        wide = module.optimizer is OptimType.EXACT_ADAGRAD
-        entries |= export_cache(module.cache, table_size, wide_state=wide)
-        entries["cache_weight"] = state[f"{prefix}cache.weight"]
-    for key in [key for key in state if key.startswith((f"{prefix}cache.", f"{prefix}adagrad."))]:
+        entries |= export_cache(module.cache, table_size)
+        entries["cache_weight"] = weight = state[f"{prefix}cache.weight"]
+        if (squares := state.get(f"{prefix}cache.adagrad.0")) is not None:
+            padded = nn.functional.pad(squares, (0, weight.numel() - size))
+            entries["cache_optimizer_state"] = padded.view(weight.shape)
+    for key in [key for key in state if key.startswith(tuple(prefix + own for own in _TRANSLATED))]:
         del state[key]
     state.update({prefix + key: value for key, value in entries.items()})
 
@@ -342,22 +374,17 @@ def _read_fbtt_keys(
     module: TableBatchedTTEmbeddingBag,
     state: dict[str, Tensor],
     prefix: str,
-    _metadata: Any,
+    metadata: Any,
     _strict: bool,
     _missing: list[str],
     _unexpected: list[str],
     errors: list[str],
 ) -> None:
     """Rewrite FBTT's keys in `state`, which is torch's own copy, as the module's."""
-    for k, core in enumerate(module.cores):
-        squares = state.pop(f"{prefix}optimizer_state.optimizer_state{k}", None)
-        if module.fused_optimizer == "adagrad" and squares is not None:
-            state[f"{prefix}adagrad.{k}"] = squares if squares.numel() else torch.zeros_like(core)
-        for key in (f"{prefix}tt_cores.{k}", f"{prefix}adagrad.{k}"):
-            if key in state and state[key].ndim == 2:  # Saved before tables were batched.
-                state[key] = state[key][None]
-    state.pop(f"{prefix}tt_cores.{module.tt_ndim}", None)  # The cache, left by `get_params`.
-
+    if "layout" in metadata:
+        check_fit(metadata["layout"], module._layouts(), prefix)
+    _read_cores_and_state(module, state, prefix)
+    cache_state = _pop_rule_state(state, f"{prefix}cache.")
     entries = {key: state.pop(prefix + key) for key in _CACHE_KEYS[:2] if prefix + key in state}
     if module.cache is None:
         return
@@ -366,7 +393,7 @@ def _read_fbtt_keys(
             entries[key] = state.pop(prefix + key)
     try:
         if entries.keys() >= set(_CACHE_KEYS):
-            import_cache(module.cache, entries, module.num_embeddings)
+            import_cache(module.cache, entries | cache_state, module.num_embeddings)
         elif any(entry.numel() for entry in entries.values()):
             raise ValueError(f"only {sorted(entries)} are there; a cache needs {_CACHE_KEYS}")
         elif f"{prefix}tt_cores.0" in state:
@@ -374,3 +401,30 @@ def _read_fbtt_keys(
     except ValueError as error:
         errors.append(f"the cache under {prefix!r} cannot be loaded: {error}")
     state.update(module.cache.state_dict(prefix=f"{prefix}cache.", keep_vars=True))
+
+
+def _read_cores_and_state(
+    module: TableBatchedTTEmbeddingBag, state: dict[str, Tensor], prefix: str
+) -> None:
+    """A rule's state starts at zero if it was not saved, and is dropped if the module lacks it."""
+    saved = _pop_rule_state(state, prefix)
+    for k in range(module.tt_ndim):
+        key = f"{prefix}tt_cores.{k}"
+        if key in state and state[key].ndim == 2:  # Saved before tables were batched.
+            state[key] = state[key][None]
+        squares = state.pop(f"{prefix}optimizer_state.optimizer_state{k}", None)
+        if squares is not None and squares.numel():
+            saved[f"adagrad.{k}"] = squares = squares[None] if squares.ndim == 2 else squares
+            saved.setdefault(f"exact_row_wise_adagrad.{k}", squares.mean(-1))
+    state.pop(f"{prefix}tt_cores.{module.tt_ndim}", None)  # The cache, left by `get_params`.
+    if (core := state.get(f"{prefix}tt_cores.0")) is not None:
+        for key, own in module.named_buffers():
+            if key.split(".")[0] in RULES:
+                state[prefix + key] = saved.get(key, torch.zeros_like(own, device=core.device))
+
+
+def _pop_rule_state(state: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    starts = tuple(f"{prefix}{name}." for name in RULES)
+    return {
+        key.removeprefix(prefix): state.pop(key) for key in list(state) if key.startswith(starts)
+    }

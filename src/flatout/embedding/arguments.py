@@ -79,6 +79,16 @@ def check_jagged(input: Tensor) -> None:
         )
 
 
+def refuse_weight(attribute: str) -> None:
+    """Called for each attribute that is set. A new `weight` would be stored, and never read."""
+    if attribute == "weight":
+        raise TypeError(
+            "a tensor-train table has cores and no weight, so it cannot share or take one. To tie "
+            "an output layer to it, compute F.linear(hidden, table.full_weight()); to start from "
+            "a dense table, use from_pretrained"
+        )
+
+
 def wrap_padding_idx(padding_idx: int | None, rows: int) -> int | None:
     if padding_idx is None:
         return None

@@ -7,17 +7,37 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flatout.embedding.arguments import MODES, check_bags, check_ids, wrap_padding_idx
+from flatout.embedding.arguments import (
+    MODES,
+    check_bags,
+    check_ids,
+    refuse_weight,
+    wrap_padding_idx,
+)
+from flatout.embedding.layout import Layout, SavesLayout
 from flatout.embedding.reference import full_table
 from flatout.embedding.request import Table
 from flatout.embedding.shapes import resolve_shape
 from flatout.embedding.trains import Trains
 from flatout.runtime.checks import check_choice, check_integer
+from flatout.runtime.faults import raise_pending_fault
 
 Factors = Sequence[int] | None
 
 
-class TTEmbeddingBagCollection(nn.Module):
+def _of_every_stack(name: str) -> Any:
+    def set_all(collection: "TTEmbeddingBagCollection", value: Any) -> None:
+        for stack in collection.stacks:
+            setattr(stack, name, value)
+
+    return property(
+        lambda collection: getattr(collection.stacks[0], name),
+        set_all,
+        doc=f"`{name}` as for `TTEmbeddingBag`, of every table.",
+    )
+
+
+class TTEmbeddingBagCollection(SavesLayout):
     """Tensor-train tables of any sizes. All those of one width and rank share their launches.
 
     Args:
@@ -30,6 +50,13 @@ class TTEmbeddingBagCollection(nn.Module):
 
     The other arguments are those of `TTEmbeddingBag`, and hold for every table.
     """
+
+    fused_optimizer = _of_every_stack("fused_optimizer")
+    lr = _of_every_stack("lr")
+    eps = _of_every_stack("eps")
+    grad_scaler = _of_every_stack("grad_scaler")
+    validate = _of_every_stack("validate")
+    process_group = _of_every_stack("process_group")
 
     def __init__(
         self,
@@ -46,6 +73,7 @@ class TTEmbeddingBagCollection(nn.Module):
         fused_optimizer: str | None = None,
         lr: float | Tensor = 0.01,
         eps: float = 1e-10,
+        grad_scaler: torch.amp.GradScaler | None = None,
         validate: bool = False,
         process_group: "torch.distributed.ProcessGroup | None" = None,
         device: torch.device | str | None = None,
@@ -88,10 +116,12 @@ class TTEmbeddingBagCollection(nn.Module):
                     for t, s in zip(self._tables, self._stack_of, strict=True)
                 ],
                 *kind,
+                name=f"{type(self).__name__}({list(num_embeddings)})",
                 init_std=init_std,
                 fused_optimizer=fused_optimizer,
                 lr=lr,
                 eps=eps,
+                grad_scaler=grad_scaler,
                 validate=validate,
                 device=device,
                 dtype=dtype,
@@ -106,25 +136,9 @@ class TTEmbeddingBagCollection(nn.Module):
             self._run_widths[stack].append(sum(self.embedding_dims[table] for table in run))
         self.process_group = process_group
 
-    @property
-    def lr(self) -> float | Tensor:
-        """The fused optimizer's learning rate."""
-        return self.stacks[0].lr
-
-    @lr.setter
-    def lr(self, lr: float | Tensor) -> None:
-        for stack in self.stacks:
-            stack.lr = lr
-
-    @property
-    def process_group(self) -> "torch.distributed.ProcessGroup | None":
-        """The ranks that share fused steps, as for `TTEmbeddingBag`."""
-        return self.stacks[0].process_group
-
-    @process_group.setter
-    def process_group(self, group: "torch.distributed.ProcessGroup | None") -> None:
-        for stack in self.stacks:
-            stack.process_group = group
+    def __setattr__(self, name: str, value: Any) -> None:
+        refuse_weight(name)
+        super().__setattr__(name, value)
 
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
@@ -161,21 +175,33 @@ class TTEmbeddingBagCollection(nn.Module):
     def table_cores(self, table: int) -> list[Tensor]:
         """Views of one table's cores, shaped as those of a `TTEmbeddingBag`."""
         check_integer("table", table, at_least=0, at_most=len(self._tables) - 1)
+        return self._part_of(table, list(self.stacks[self._stack_of[table]].cores))
+
+    def full_weight(self, table: int) -> Tensor:
+        """One table, dense: [its rows, its width]. Differentiable."""
+        raise_pending_fault()
+        check_integer("table", table, at_least=0, at_most=len(self._tables) - 1)
+        stack, (rows, _, padding_idx) = self.stacks[self._stack_of[table]], self._tables[table]
+        cores = stack._core_tensors()
+        own = self._part_of(table, stack._for_torch_ops(cores, 0))
+        return full_table(own, rows, padding_idx).to(cores[0].dtype)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.embedding_dims}, mode={self.mode!r}"
+
+    def _layouts(self) -> list[Layout]:
+        return [
+            Layout.of(table, self.stacks[stack].q_shapes, self.stacks[stack].ranks)
+            for table, stack in zip(self._tables, self._stack_of, strict=True)
+        ]
+
+    def _part_of(self, table: int, stacked: Sequence[Tensor]) -> list[Tensor]:
         stack = self._stack_of[table]
         earlier = [self._tables[t].p_shapes for t in range(table) if self._stack_of[t] == stack]
         return [
             core.narrow(0, sum(p[k] for p in earlier), self._tables[table].p_shapes[k])
-            for k, core in enumerate(self.stacks[stack].cores)
+            for k, core in enumerate(stacked)
         ]
-
-    def full_weight(self, table: int) -> Tensor:
-        """One table, dense: [its rows, its width]. Differentiable."""
-        cores = self.table_cores(table)
-        rows, _, padding_idx = self._tables[table]
-        return full_table(cores, rows, padding_idx)
-
-    def extra_repr(self) -> str:
-        return f"{self.num_embeddings}, {self.embedding_dims}, mode={self.mode!r}"
 
 
 def _for_each(name: str, value: Any, tables: int) -> tuple[Any, ...]:

@@ -1,6 +1,6 @@
 """What the replicas of a table exchange. Groups go by name, which an operator can take."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import torch
 import torch.distributed as dist
@@ -9,14 +9,6 @@ from torch import Tensor
 
 def group_named(name: str) -> "dist.ProcessGroup":
     return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
-
-
-def average(gradients: Sequence[Tensor], is_faulty: Tensor, group: str) -> Tensor:
-    """The ranks' mean gradients, flat and end to end; zeros if any rank's batch had a fault."""
-    ranks = group_named(group)
-    flat = torch.cat([*(part.flatten() for part in gradients), is_faulty.view(1).to(gradients[0])])
-    dist.all_reduce(flat, group=ranks)
-    return flat[:-1].div_(ranks.size()).masked_fill_(flat[-1] != 0, 0)
 
 
 def total(tensor: Tensor, group: str) -> Tensor:

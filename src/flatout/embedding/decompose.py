@@ -8,16 +8,16 @@ from torch import Tensor
 
 from flatout.embedding.reference import full_table
 from flatout.embedding.shapes import Shape
-from flatout.runtime.precision import working_dtype
+from flatout.runtime.precision import wide_dtype, without_autocast, working_dtype
 from flatout.runtime.progress import progress
 
-_PIECE_ELEMENTS = 1 << 24  # Large matrices are widened to float64 a piece at a time.
+_PIECE_ELEMENTS = 1 << 24  # Large matrices are widened a piece at a time.
 _MOST_SWEEPS = 40
 
 
 @torch.no_grad()
 def tt_svd(weight: Tensor, shape: Shape, max_error: float | None) -> list[Tensor]:
-    """Float64 cores of at most `shape.ranks`, and no higher than `max_error` needs.
+    """Cores in the widest dtype, of at most `shape.ranks`, and no more than `max_error` needs.
 
     The train has prod(p) rows, which may be more than the table. The surplus ones are free, so they
     start at zero and are then refilled from the fit, for as long as that clearly improves it.
@@ -40,17 +40,32 @@ def tt_svd(weight: Tensor, shape: Shape, max_error: float | None) -> list[Tensor
 
 
 @torch.no_grad()
-def relative_error(cores: Sequence[Tensor], weight: Tensor) -> float:
+def relative_error(
+    cores: Sequence[Tensor], weight: Tensor, padding_idx: int | None = None
+) -> float:
     """‖train − weight‖ / ‖weight‖ over the rows of `weight`."""
-    first, *others = (core.double() for core in cores)
+    first, *others = map(_widen, cores)
     rows_per_digit = math.prod(len(core) for core in others)
     digits = max(_PIECE_ELEMENTS // (rows_per_digit * weight.shape[1]), 1)
-    missed = total = 0.0
-    for index, piece in enumerate(weight.split(digits * rows_per_digit)):
-        rebuilt = full_table([first[index * digits : (index + 1) * digits], *others])
-        missed += float((rebuilt[: len(piece)] - piece).square().sum())
-        total += float(piece.double().square().sum())
+    rows, missed = digits * rows_per_digit, 0.0
+    for index, piece in enumerate(weight.split(rows)):
+        padding = (
+            padding_idx % rows if padding_idx is not None and padding_idx // rows == index else None
+        )
+        rebuilt = full_table([first[index * digits :][:digits], *others], len(piece), padding)
+        missed += float((rebuilt - piece).square().sum())
+    total = _energy(weight)
     return math.sqrt(missed / total) if total else 0.0
+
+
+def share_of_row(weight: Tensor, row: int) -> float:
+    """‖weight[row]‖ / ‖weight‖."""
+    total = _energy(weight)
+    return math.sqrt(_energy(weight[row][None]) / total) if total else 0.0
+
+
+def _energy(matrix: Tensor) -> float:
+    return sum(float(piece.square().sum()) for piece in _column_pieces(matrix.T))
 
 
 def _sweep(table: Tensor, shape: Shape, max_error: float | None) -> list[Tensor]:
@@ -58,7 +73,11 @@ def _sweep(table: Tensor, shape: Shape, max_error: float | None) -> list[Tensor]
     interleaved = [axis for k in range(len(p)) for axis in (k, len(p) + k)]
     remainder = table.reshape(*p, *q).permute(interleaved)
     cores, left, allowance = [], 1, None
-    with progress("Compressing", len(ranks), show=table.numel() > _PIECE_ELEMENTS) as advance:
+    is_large = table.numel() > _PIECE_ELEMENTS
+    with (
+        without_autocast(table.device),
+        progress("Compressing", len(ranks), show=is_large) as advance,
+    ):
         for k, most in enumerate(ranks):
             matrix = remainder.reshape(left * p[k] * q[k], -1)
             energies, vectors = _spectrum(matrix)
@@ -80,7 +99,7 @@ def _sweep(table: Tensor, shape: Shape, max_error: float | None) -> list[Tensor]
 def _spectrum(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """Squared singular values, largest first, and the singular vectors of the shorter side."""
     wide = matrix if len(matrix) <= matrix.shape[1] else matrix.T
-    gram = wide.new_zeros(len(wide), len(wide), dtype=torch.float64)
+    gram = wide.new_zeros(len(wide), len(wide), dtype=wide_dtype(wide.device))
     for piece in _column_pieces(wide):
         gram.addmm_(piece, piece.T)
     energies, vectors = torch.linalg.eigh(gram)
@@ -95,7 +114,11 @@ def _left_basis(matrix: Tensor, vectors: Tensor) -> Tensor:
 
 def _column_pieces(matrix: Tensor) -> Iterator[Tensor]:
     for piece in matrix.split(max(_PIECE_ELEMENTS // len(matrix), 1), dim=1):
-        yield piece.double()
+        yield _widen(piece)
+
+
+def _widen(tensor: Tensor) -> Tensor:
+    return tensor.to(wide_dtype(tensor.device))
 
 
 def _balance(cores: list[Tensor]) -> list[Tensor]:

@@ -4,9 +4,9 @@ import functools
 
 import torch
 from torch import Tensor, nn
+from torch._library.effects import EffectType
 
 from flatout.embedding import collectives
-from flatout.embedding.ops import ordered_op
 from flatout.runtime.backend import use_kernel
 from flatout.runtime.integers import ceil_div, next_power_of_2
 from flatout.runtime.launch import PlannedLaunch
@@ -90,11 +90,12 @@ def _count_on_ranks(cells: Tensor, ids: Tensor, limit: int, ignored: int, group:
     bests.clamp_min_(records)
 
 
-_count_on_ranks_op = ordered_op(
-    "tt_count_ids_on_ranks",
-    "Tensor cells, Tensor ids, SymInt limit, SymInt ignored, str group",
-    _count_on_ranks,
+# Declared as an ordered side effect, because collectives must keep their order.
+_count_on_ranks_op = torch.library.custom_op(
+    "flatout::tt_count_ids_on_ranks", _count_on_ranks, mutates_args=()
 )
+_count_on_ranks_op.register_fake(lambda *arguments: None)
+_count_on_ranks_op.register_effect(EffectType.ORDERED)
 
 
 def _with_counts(ids: Tensor, limit: int, ignored: int) -> tuple[Tensor, Tensor]:

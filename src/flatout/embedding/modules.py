@@ -32,9 +32,10 @@ class TTEmbeddingBag(SingleTable):
         sparse: Accepted and ignored: the cores are small, and their gradients dense.
         init_std: The standard deviation of a new table's entries.
         fused_optimizer: `"sgd"` or `"adagrad"` makes every backward pass update the table, in place
-            of giving it gradients.
-        lr: The fused optimizer's learning rate; an attribute that may be set at any time.
+            of giving it gradients. This and the next three are attributes that may be set.
+        lr: The fused optimizer's learning rate.
         eps: Added to Adagrad's divisor.
+        grad_scaler: What scales the loss. A fused optimizer needs it under float16 autocast.
         cache_size: How many frequent rows `populate_cache` may take out to train uncompressed.
         validate: Wait for the GPU in every call, to raise at once for a bad id or offset.
         process_group: The ranks that hold replicas, and share fused steps and the cache. Inside
@@ -62,6 +63,7 @@ class TTEmbeddingBag(SingleTable):
         fused_optimizer: str | None = None,
         lr: float | Tensor = 0.01,
         eps: float = 1e-10,
+        grad_scaler: torch.amp.GradScaler | None = None,
         cache_size: int = 0,
         validate: bool = False,
         process_group: "torch.distributed.ProcessGroup | None" = None,
@@ -79,6 +81,7 @@ class TTEmbeddingBag(SingleTable):
             fused_optimizer=fused_optimizer,
             lr=lr,
             eps=eps,
+            grad_scaler=grad_scaler,
             cache_size=cache_size,
             validate=validate,
             process_group=process_group,
@@ -133,6 +136,7 @@ class TTEmbedding(SingleTable):
         fused_optimizer: str | None = None,
         lr: float | Tensor = 0.01,
         eps: float = 1e-10,
+        grad_scaler: torch.amp.GradScaler | None = None,
         cache_size: int = 0,
         validate: bool = False,
         process_group: "torch.distributed.ProcessGroup | None" = None,
@@ -149,6 +153,7 @@ class TTEmbedding(SingleTable):
             fused_optimizer=fused_optimizer,
             lr=lr,
             eps=eps,
+            grad_scaler=grad_scaler,
             cache_size=cache_size,
             validate=validate,
             process_group=process_group,
@@ -164,7 +169,6 @@ class TTEmbedding(SingleTable):
             offsets = input.offsets()  # type: ignore[attr-defined]
             return torch.nested.nested_tensor_from_jagged(self.forward(input.values()), offsets)
         cores = self._core_tensors()
-        rows, _ = self._rows(
-            cores, self._batch(cores[0], input.reshape(-1, 1), None, None), "absent"
-        )
+        batch = self._batch(cores[0], input.reshape(-1, 1), None, None)
+        rows = self._rows(cores, batch, "absent").values
         return self._counted(input, rows.to(cores[0].dtype).view(*input.shape, self.embedding_dim))

@@ -3,14 +3,19 @@
 import functools
 from collections.abc import Sequence
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from flatout.embedding import collectives, plan, reference
-from flatout.embedding.request import Batch, Rows, Spare, Spec, Step, bad_id, bad_offset
+from flatout.embedding import reference
+from flatout.embedding.request import Batch, Rows, Spare, Spec
 from flatout.runtime.backend import use_kernel
-from flatout.runtime.faults import FaultFlag
+from flatout.runtime.device import stream_id, synchronize
+from flatout.runtime.faults import fault_log, raise_pending_fault
+
+if TYPE_CHECKING:
+    from flatout.embedding.pending import PendingStep
 
 
 class ReferencePasses:
@@ -29,25 +34,27 @@ class ReferencePasses:
 
     def rows(self, output: Tensor) -> Rows:
         """`forward`'s output, if it did not pool, and what it found out about the batch."""
-        return Rows(output, self._prepared.bags, output.new_zeros(plan.HEADER, dtype=torch.int32))
+        return Rows(output, self._prepared.bags, self.header())
 
-    def gradients(self, cores: Sequence[Tensor], gradient: Tensor) -> list[Tensor]:
-        totals = reference.gradients(cores, self._spec, self._prepared, gradient)
-        return [total.to(core.dtype) for total, core in zip(totals, cores, strict=True)]
+    def header(self) -> Tensor:
+        """Starts as a plan does. A faulty batch would have been refused by now."""
+        return self._batch.tables.new_zeros(1, dtype=torch.int32)
 
-    def step(
-        self, cores: Sequence[Tensor], trained: Sequence[bool], gradient: Tensor, step: Step
-    ) -> None:
+    def gradients(
+        self, cores: Sequence[Tensor], gradient: Tensor, dtype: torch.dtype
+    ) -> list[Tensor]:
         totals = reference.gradients(cores, self._spec, self._prepared, gradient)
-        if step.group is not None:
-            flat = collectives.average(totals, gradient.new_zeros(()), step.group)
-            parts = flat.split([core.numel() for core in cores])
-            totals = [part.view(core.shape) for part, core in zip(parts, cores, strict=True)]
-        reference.apply_step(_only(cores, trained), totals, step)
+        return [total.to(dtype) for total in totals]
+
+    def accumulate(self, cores: Sequence[Tensor], gradient: Tensor, pending: "PendingStep") -> None:
+        """Add the cores' gradients to those of a fused step."""
+        pending.runs_kernels = False
+        for index, total in enumerate(self.gradients(cores, gradient, gradient.dtype)):
+            pending.add(index, total)
 
 
 class KernelPasses:
-    """As `ReferencePasses`, but a fault is raised by a later `forward` unless `validate` is set."""
+    """As `ReferencePasses`, but a fault is raised by a later call unless `validate` is set."""
 
     def __init__(
         self,
@@ -59,17 +66,16 @@ class KernelPasses:
         spare: Spare | None,
     ) -> None:
         deterministic = spec.pooling == "none" and torch.are_deterministic_algorithms_enabled()
-        self._launcher = _launchers().launcher_for(spec, cores, batch, deterministic, phase)
+        self._launcher = launchers().launcher_for(spec, cores, batch, deterministic, phase)
         self._batch, self._spec, self._validate, self._spare = batch, spec, validate, spare
 
     def forward(self, cores: Sequence[Tensor]) -> Tensor:
-        batch = self._batch
-        flag = fault_flag(cores[0].device)
-        raise_pending_fault(flag, wait=False)
-        output = batch.tables.new_empty(batch.output_shape(self._spec), dtype=torch.float32)
-        self._prepared = self._launcher.prepare(_dense(cores), batch, flag.words, output)
+        batch, launcher = self._batch, self._launcher
+        output = batch.tables.new_empty(*batch.output_shape(self._spec), dtype=torch.float32)
+        self._prepared = launcher.prepare(_dense(cores), batch, fault_log(launcher.device), output)
         if self._validate:
-            raise_pending_fault(flag, wait=True)
+            synchronize(launcher.device)
+            raise_pending_fault()
         return output
 
     def resume(self, cores: Sequence[Tensor]) -> None:
@@ -77,30 +83,27 @@ class KernelPasses:
 
     def rows(self, output: Tensor) -> Rows:
         assert self._prepared.bags is not None
-        return Rows(output, self._prepared.bags, self._prepared.order.plan)
+        return Rows(output, self._prepared.bags, self.header())
 
-    def gradients(self, cores: Sequence[Tensor], gradient: Tensor) -> list[Tensor]:
-        dense = _dense(cores)
-        gradients = [torch.empty_like(core) for core in dense]
-        self._launcher.backward(
-            dense, self._prepared, gradient.contiguous(), gradients, None, self._spare
-        )
-        return gradients
+    def header(self) -> Tensor:
+        return self._prepared.order.plan
 
-    def step(
-        self, cores: Sequence[Tensor], trained: Sequence[bool], gradient: Tensor, step: Step
-    ) -> None:
-        targets = [*cores, *step.state]
-        if all(map(Tensor.is_contiguous, targets)):
-            stepped = cores if all(trained) else _only(cores, trained)
-            gradient = gradient.contiguous()
-            self._launcher.backward(cores, self._prepared, gradient, stepped, step, self._spare)
-            torch.autograd.graph.increment_version(targets)
-            return
-        dense = _dense(targets)
-        self.step(dense[: len(cores)], trained, gradient, step._replace(state=dense[len(cores) :]))
-        for target, written in zip(targets, dense, strict=True):
-            target.copy_(written)
+    def gradients(
+        self, cores: Sequence[Tensor], gradient: Tensor, dtype: torch.dtype
+    ) -> list[Tensor]:
+        launcher = self._launcher
+        sums = launchers().Sums(launcher, stream_id(launcher.device), self._spare)
+        launcher.backward(_dense(cores), self._prepared, gradient.contiguous(), sums.values)
+        return sums.take(self.header(), cores, dtype)
+
+    def accumulate(self, cores: Sequence[Tensor], gradient: Tensor, pending: "PendingStep") -> None:
+        launcher = self._launcher
+        use = (pending.stream, launcher.sums_size)
+        sums = pending.sums.get(use)
+        if sums is None:
+            sums = pending.sums[use] = launchers().Sums(launcher, pending.stream, self._spare)
+        pending.runs_kernels = True
+        launcher.backward(_dense(cores), self._prepared, gradient.contiguous(), sums.values)
 
 
 Passes = ReferencePasses | KernelPasses
@@ -115,25 +118,13 @@ def passes_for(
     spare: Spare | None = None,
 ) -> Passes:
     """`phase` is `"eager"`; or, in a compiled graph, `"forward"` or `"backward"`."""
-    if use_kernel(cores[0]):
+    if use_kernel(cores[0], tensor_cores=True):
         return KernelPasses(cores, batch, spec, validate, phase, spare)
     return ReferencePasses(batch, spec)
 
 
-def raise_pending_fault(flag: FaultFlag, *, wait: bool) -> None:
-    fault = flag.take(wait=wait)
-    if fault is not None:
-        kind, value = fault
-        message = bad_id(value) if kind == plan.BAD_ID else bad_offset(value)
-        raise IndexError(message if wait else f"in an earlier look-up on this device, {message}")
-
-
-# One a device, and never evicted: a captured graph may write it at any time.
-fault_flag = functools.cache(FaultFlag)
-
-
 @functools.cache
-def _launchers() -> ModuleType:
+def launchers() -> ModuleType:
     """Importing it loads Triton; and an import statement costs microseconds each time it runs."""
     from flatout.embedding import launcher
 
@@ -142,7 +133,3 @@ def _launchers() -> ModuleType:
 
 def _dense(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [tensor.contiguous() for tensor in tensors]
-
-
-def _only(cores: Sequence[Tensor], trained: Sequence[bool]) -> list[Tensor | None]:
-    return [core if wanted else None for core, wanted in zip(cores, trained, strict=True)]

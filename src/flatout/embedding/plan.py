@@ -7,8 +7,8 @@ count. It must start as zeros, and is left as zeros, so that calls on one stream
 
 from torch import Tensor
 
-# Words of both headers, which are also the kinds of fault.
-BAD_ID, BAD_OFFSET = 1, 2
+# The first word of both headers is not zero after a bad id or offset.
+FAULTY = 0
 # The tally counts the programs that have finished; the plan, the chunks in use.
 FINISHED = CHUNK_COUNT = 3
 HEADER = 8
@@ -34,7 +34,7 @@ def tally_words(groups: int) -> int:
 
 def is_faulty(header: Tensor) -> Tensor:
     """Whether the batch had a bad id or offset."""
-    return header[BAD_ID : BAD_OFFSET + 1].any()
+    return header[FAULTY] != 0
 
 
 def field(plan: Tensor, lookups: int, index: int) -> Tensor:

@@ -8,32 +8,35 @@ import math
 import torch
 from torch import Tensor
 
-from flatout.embedding.request import Batch, Spec
+from flatout.embedding import plan
+from flatout.embedding.request import Batch, Rows, Spec
 from flatout.runtime.backend import use_kernel
 
 
-def pool(rows: Tensor, weights: Tensor | None, bags: Tensor, batch: Batch, spec: Spec) -> Tensor:
+def pool(found: Rows, weights: Tensor | None, batch: Batch, spec: Spec) -> Tensor:
     """The pooled output. `weights` are those of the batch, still attached to their graph."""
+    rows, bags, header = found
     if runs_row_kernels(rows):
         from flatout.embedding.row_launcher import Pool
 
-        return Pool.apply(rows, weights, bags, batch, spec)
+        return Pool.apply(rows, weights, found, batch, spec)
     shape = batch.output_shape(spec)
     targets, count = bags + 1, shape[0] * spec.own_tables + 1  # Row 0 takes what is discarded.
+    is_faulty = plan.is_faulty(header)
     if spec.pooling == "max":
-        return _maximum(rows, targets, count)[1:].view(shape)
+        return _maximum(rows, targets, count)[1:].view(shape).masked_fill(is_faulty, math.nan)
     if weights is not None:
         rows = rows * weights.reshape(-1, 1).to(rows.dtype)
     totals = rows.new_zeros(count, rows.shape[1]).index_add_(0, targets, rows)
     if spec.pooling == "mean":
         sizes = targets.new_zeros(count).index_add_(0, targets, torch.ones_like(targets))
         totals = totals / sizes[:, None].clamp_min(1)
-    return totals[1:].view(shape)
+    return totals[1:].view(shape).masked_fill(is_faulty, math.nan)
 
 
 def runs_row_kernels(rows: Tensor) -> bool:
     """Under `torch.compile` the PyTorch form is traced, for the compiler to fuse."""
-    return not torch.compiler.is_compiling() and use_kernel(rows)
+    return not torch.compiler.is_compiling() and use_kernel(rows, tensor_cores=True)
 
 
 def limit_norms(rows: Tensor, max_norm: float, norm_type: float) -> Tensor:

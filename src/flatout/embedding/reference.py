@@ -1,13 +1,13 @@
 """Look-ups in plain PyTorch: gather each id's slice of every core, and multiply them in turn."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from flatout.embedding.request import Batch, Spec, Step, bad_id, bad_offset
+from flatout.embedding.request import DIGITS, SITE, Batch, Spec, fault_message
 from flatout.runtime.precision import without_autocast, working_dtype
 
 _GATHERED_ELEMENTS = 1 << 24  # Look-ups are taken in runs, to bound the memory of their slices.
@@ -27,13 +27,17 @@ def prepare(batch: Batch, spec: Spec) -> Prepared:
     ids, per_table = batch.ids.flatten().long(), batch.bags_per_table(spec)
     bag = _bag_of_each_id(batch, spec, per_table * len(batch.tables))
     position = (bag >= 0).nonzero()[:, 0]
-    entry = batch.tables[bag[position] // max(per_table, 1)]
+    table = bag[position] // max(per_table, 1)
+    entry = batch.tables[table]
     own = entry[:, 0] >= 0
-    _refuse(ids[position], own & ((ids[position] < 0) | (ids[position] >= entry[:, 1])), bad_id)
+    is_bad = own & ((ids[position] < 0) | (ids[position] >= entry[:, 1]))
+    if is_bad.any():
+        reports = torch.stack([entry[:, SITE] + 1 + table, ids[position], entry[:, 1]], dim=1)
+        raise IndexError(fault_message(*reports[is_bad][0].tolist()))
     counts = own & (ids[position] != entry[:, 2])
     position, entry = position[counts], entry[counts]
 
-    place_value, radix, first_row = entry[:, 3:].unflatten(1, (-1, 3)).unbind(2)
+    place_value, radix, first_row = entry[:, DIGITS:].unflatten(1, (-1, 3)).unbind(2)
     core_rows = first_row + ids[position, None] // place_value % radix
     targets = bag[position] % max(per_table, 1) * spec.own_tables + entry[:, 0]
     bags = torch.full_like(ids, -1).index_copy_(0, position, targets)
@@ -71,23 +75,6 @@ def gradients(
     return totals
 
 
-def apply_step(cores: Sequence[Tensor | None], gradients: Sequence[Tensor], step: Step) -> None:
-    """Update the cores that are not `None`."""
-    for k, (core, gradient) in enumerate(zip(cores, gradients, strict=True)):
-        if core is None:
-            continue
-        if step.rule == "adagrad":
-            gradient = adagrad_direction(
-                gradient, step.state[k].addcmul_(gradient, gradient), step.eps
-            )
-        core.copy_(core - step.lr * gradient)
-
-
-def adagrad_direction(gradient: Tensor, squares: Tensor, eps: float) -> Tensor:
-    divisor = squares.sqrt() + eps
-    return gradient / divisor.masked_fill(divisor == 0, 1)
-
-
 def full_table(
     cores: Sequence[Tensor], rows: int | None = None, padding_idx: int | None = None
 ) -> Tensor:
@@ -115,14 +102,10 @@ def _bag_of_each_id(batch: Batch, spec: Spec, bags: int) -> Tensor:
     is_bad[1:] |= offsets[1:] < offsets[:-1]
     if spec.closing == "exact":
         is_bad[-1] |= offsets[-1] != count
-    _refuse(offsets, is_bad, bad_offset)
+    if is_bad.any():
+        raise IndexError(fault_message(int(batch.tables[0, SITE]), int(offsets[is_bad][0]), count))
     bag = torch.searchsorted(offsets, position, right=True) - 1
     return bag.masked_fill(bag >= bags, -1)
-
-
-def _refuse(values: Tensor, is_bad: Tensor, message: Callable[[int], str]) -> None:
-    if is_bad.any():
-        raise IndexError(message(int(values[is_bad][0])))
 
 
 def _runs(

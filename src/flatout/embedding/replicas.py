@@ -1,11 +1,10 @@
 """A table of which every rank holds a replica: which ranks those are, and living inside DDP."""
 
-import functools
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from flatout.embedding.cache import RowCache
@@ -19,7 +18,6 @@ class Replicated(nn.Module):
     cache: RowCache | None
     _group: str | None = None
     _knows_its_group = False
-    _has_gradient_hooks = False
     _is_fsdp_managed_module = False  # FSDP sets it.
 
     @property
@@ -38,17 +36,10 @@ class Replicated(nn.Module):
         check_process_group(group)
         copy_from_first_rank([*self.parameters(), *self.buffers()], group.group_name)
         self._group, self._knows_its_group = group.group_name, True
-        if self.cache is not None:
-            self.cache.note_contents()
-        if not self._has_gradient_hooks:
-            self._has_gradient_hooks = True
-            for parameter in self.parameters():
-                if parameter.requires_grad:
-                    parameter.register_hook(functools.partial(self._keep_grad_empty, parameter))
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy belongs to no group."""
-        own = ("_group", "_knows_its_group", "_has_gradient_hooks")
+        own = ("_group", "_knows_its_group")
         return {name: value for name, value in super().__getstate__().items() if name not in own}
 
     def _notice_ddp(self) -> None:
@@ -73,18 +64,3 @@ class Replicated(nn.Module):
         if any(p in own and name not in ddp.parameters_to_ignore for name, p in named):
             self.process_group = ddp.process_group
         self._knows_its_group = True
-
-    def _with_idle_cache(self, output: Tensor) -> Tensor:
-        """`output`, tied to a cache that is still empty: DDP waits for every parameter."""
-        if self._group is None or self.cache is None or self.cache.populated:
-            return output
-        return output + self.cache.weight[:0].sum()
-
-    def _keep_grad_empty(self, parameter: Tensor, gradient: Tensor | None) -> None:
-        """DDP gives zeros to what had no gradient, and an optimizer would then decay it."""
-        cache = self.cache
-        is_idle = cache is not None and parameter is cache.weight and not cache.populated
-        if parameter.grad is None and (gradient is None or is_idle):
-            # DDP writes them in a callback at the end of backward. This one comes after it.
-            after_backward = torch.autograd.Variable._execution_engine.queue_callback
-            after_backward(lambda: after_backward(lambda: setattr(parameter, "grad", None)))

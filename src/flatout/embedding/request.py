@@ -6,6 +6,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from flatout.runtime.faults import register_sites
+
+# Places in an entry of `describe_tables`.
+SITE, DIGITS = 3, 4
+
+_messages: dict[int, str] = {}
+
 
 class Spec(NamedTuple):
     """All that is fixed about a look-up, apart from the sizes of its tables.
@@ -60,20 +67,25 @@ class Batch(NamedTuple):
 
 
 class Step(NamedTuple):
-    """An update inside backward: `"sgd"`, or `"adagrad"` with a sum of squares for each core.
+    """What every parameter's update shares, in one fused step.
 
-    `group` names the ranks that all take it, with the mean of their gradients.
+    Attributes:
+        rule: The name of a `rules.Rule`.
+        lr: The learning rate.
+        eps: Added to the rule's divisor.
+        header: Starts as a plan does. If it is faulty, nothing is updated.
+        seed: For 16-bit parameters, an int32 that decides how they are rounded.
     """
 
     rule: str
     lr: float | Tensor
     eps: float
-    state: Sequence[Tensor]
-    group: str | None
+    header: Tensor
+    seed: Tensor | None
 
     def rate(self) -> tuple[Tensor | None, float]:
         """`lr` as a kernel takes it: in memory, or else by value."""
-        return (self.lr, 0.0) if isinstance(self.lr, Tensor) else (None, self.lr)
+        return (None, self.lr) if isinstance(self.lr, float) else (self.lr, 0.0)
 
 
 class Rows(NamedTuple):
@@ -82,7 +94,7 @@ class Rows(NamedTuple):
     Attributes:
         values: A row for each id.
         bags: The row of a pooled output to which each id belongs, or -1.
-        header: Starts as a plan does, with the batch's faults.
+        header: Starts as a plan does, with whether the batch is faulty.
     """
 
     values: Tensor
@@ -106,18 +118,20 @@ class Table(NamedTuple):
     padding_idx: int | None = None
 
 
-def describe_tables(tables: Sequence[Table | None], cores: int) -> list[list[int]]:
+def describe_tables(tables: Sequence[Table | None], cores: int, name: str) -> list[list[int]]:
     """How each table's ids map to rows of the cores, in which the tables are stacked.
 
-    An entry holds the table's place in the output, its row count and its padding id; then, for each
-    core, a digit's place value, its radix and the table's first row. `None` is a table that other
-    cores hold: its place is -1 and its ids are passed over.
+    An entry holds the table's place in the output, its row count and its padding id; the module's
+    first site in the fault log; then, for each core, a digit's place value, its radix and the
+    table's first row. `None` is a table that other cores hold: its place is -1 and its ids are
+    passed over. `name` is the module's, for errors.
     """
+    site = _register_faults(name, len(tables))
     entries = []
     place, first_rows = 0, [0] * cores
     for table in tables:
         if table is None:
-            entries.append([-1, 0, -1] + [1, 1, 0] * cores)
+            entries.append([-1, 0, -1, site] + [1, 1, 0] * cores)
             continue
         digits: list[int] = []
         place_value = 1
@@ -126,17 +140,29 @@ def describe_tables(tables: Sequence[Table | None], cores: int) -> list[list[int
             place_value *= table.p_shapes[core]
             first_rows[core] += table.p_shapes[core]
         padding = -1 if table.padding_idx is None else table.padding_idx
-        entries.append([place, table.rows, padding, *digits])
+        entries.append([place, table.rows, padding, site, *digits])
         place += 1
     return entries
 
 
-def bad_id(value: int) -> str:
-    return f"input holds the id {value}; ids must be at least 0 and below num_embeddings"
+def fault_message(site: int, index: int, bound: int) -> str:
+    """What the fault log would say, for the reference path to raise at once."""
+    return _messages[site].format(index=index, bound=bound)
 
 
-def bad_offset(value: int) -> str:
-    return (
-        f"offsets holds {value} out of place; offsets must start at 0, never fall, and not pass "
-        "the number of ids, which a required closing offset must equal"
-    )
+def _register_faults(name: str, tables: int) -> int:
+    """The site of a bad offset. Those of each table's bad ids follow it."""
+    owners = [name] if tables == 1 else [f"table {table} of {name}" for table in range(tables)]
+    messages = [
+        f"in a look-up in {name}, offsets holds {{index}} out of place; offsets must start at 0, "
+        "never fall, and not pass the number of ids, {bound}, which a required closing offset "
+        "must equal",
+        *(
+            f"in a look-up in {owner}, input holds the id {{index}}; ids must be at least 0 and "
+            "below {bound}"
+            for owner in owners
+        ),
+    ]
+    site = register_sites(*messages)
+    _messages.update(enumerate(messages, site))
+    return site

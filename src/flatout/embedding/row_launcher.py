@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -10,9 +10,13 @@ from torch.autograd.function import once_differentiable
 
 from flatout.embedding.kernels.cache import divert_kernel, override_kernel, step_rows_kernel
 from flatout.embedding.kernels.pooling import pool_kernel, unpool_kernel
-from flatout.embedding.request import Batch, Spec, Step
+from flatout.embedding.pending import PendingStep
+from flatout.embedding.request import Batch, Rows, Spec, Step
 from flatout.runtime.integers import ceil_div, next_power_of_2
 from flatout.runtime.launch import PlannedLaunch
+
+if TYPE_CHECKING:
+    from flatout.embedding.fused import Fused
 
 _BLOCK_ROWS = 32
 
@@ -22,8 +26,9 @@ class Pool(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, weights: Tensor | None, bags: Tensor, batch: Batch, spec: Spec
+        ctx: Any, rows: Tensor, weights: Tensor | None, found: Rows, batch: Batch, spec: Spec
     ) -> Tensor:
+        _, bags, header = found
         tables, ids, offsets, weights = batch
         (lookups, width), mode = rows.shape, spec.pooling
         per_table = batch.bags_per_table(spec)
@@ -34,7 +39,7 @@ class Pool(torch.autograd.Function):
             memo = rows.new_empty(size, dtype=torch.int32)
         _run(
             "pool",
-            (rows, bags, offsets, tables, weights, output, memo),
+            (rows, header, bags, offsets, tables, weights, output, memo),
             (lookups, per_table, ids.shape[-1], 0 if offsets is None else offsets.shape[0]),
             programs=per_table * tables.shape[0],
             own_tables=spec.own_tables,
@@ -42,20 +47,20 @@ class Pool(torch.autograd.Function):
             MODE=mode,
             WIDTH=width,
         )
-        ctx.save_for_backward(bags, memo, None if weights is None else rows, weights)
+        ctx.save_for_backward(header, bags, memo, None if weights is None else rows, weights)
         ctx.mode, ctx.shape = mode, rows.shape
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        bags, memo, rows, weights = ctx.saved_tensors
+        header, bags, memo, rows, weights = ctx.saved_tensors
         lookups, width = ctx.shape
         gradients = (
             gradient.new_empty(ctx.shape),
             weights if weights is None else torch.empty_like(weights),
         )
-        tensors = (gradient.contiguous(), bags, memo, rows, weights, *gradients)
+        tensors = (gradient.contiguous(), header, bags, memo, rows, weights, *gradients)
         _run("unpool", tensors, (lookups,), MODE=ctx.mode, WIDTH=width)
         return *gradients, None, None, None
 
@@ -72,39 +77,43 @@ class Override(torch.autograd.Function):
         bags: Tensor,
         header: Tensor,
         index: tuple[Tensor, Tensor],
-        step: Step | None,
+        fused: "Fused | None",
     ) -> Tensor:
         (lookups, width), size = rows.shape, weight.shape[0]
-        hits = bags.new_empty(lookups + size)
+        hits = bags.new_empty(lookups)
         tensors = (rows, ids, bags, *index, weight, hits)
         _run("override", tensors, (lookups, size), WIDTH=width)
         ctx.mark_dirty(rows)
-        ctx.weight, ctx.hits, ctx.header, ctx.step = weight, hits, header, step
+        ctx.weight, ctx.hits, ctx.header, ctx.fused = weight, hits, header, fused
+        ctx.lr = None if fused is None else fused.lr
         return rows
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        weight, hits, step = ctx.weight, ctx.hits, ctx.step
-        lookups, width = gradient.shape
-        totals = gradient.new_zeros(weight.shape if step is None else (lookups, width))
-        remainder = gradient.new_empty(lookups, width)
-        tensors = (gradient.contiguous(), hits, remainder, totals)
-        _run("divert", tensors, (lookups,), FUSED=step is not None, WIDTH=width)
-        if step is None:
+        weight, (lookups, width) = ctx.weight, gradient.shape
+        totals, remainder = gradient.new_zeros(weight.shape), gradient.new_empty(lookups, width)
+        tensors = (gradient.contiguous(), ctx.hits, remainder, totals)
+        _run("divert", tensors, (lookups,), WIDTH=width)
+        if ctx.fused is None:
             return remainder, totals.to(weight.dtype), None, None, None, None, None
         if ctx.needs_input_grad[1]:
-            state = step.state[0] if step.state else None
-            lr_in_memory, lr = step.rate()
-            _run(
-                "step",
-                (ctx.header, weight, hits, totals, state, lr_in_memory),
-                (lookups, lr, step.eps),
-                ROW_WISE=state is not None and state.ndim == 1,
-                WIDTH=width,
-            )
-            torch.autograd.graph.increment_version([weight, *step.state])
+            pending = PendingStep.of(ctx.fused, weight.device)
+            pending.note(ctx.lr, ctx.header)
+            pending.add(len(pending.cores), totals)
         return remainder, None, None, None, None, None, None
+
+
+def step_rows(weight: Tensor, gradient: Tensor, state: Sequence[Tensor], step: Step) -> None:
+    """A fused step of SGD or Adagrad on the cache's rows."""
+    squares, (lr_in_memory, lr) = state[0] if state else None, step.rate()
+    _run(
+        "step",
+        (step.header, weight, gradient, squares, step.seed, lr_in_memory),
+        (len(weight), lr, step.eps),
+        ROW_WISE=squares is not None and squares.ndim == 1,
+        WIDTH=weight.shape[1],
+    )
 
 
 # Hashing a kernel takes a lock and builds its cache key, so launches are looked up by name.
@@ -124,7 +133,7 @@ def _run(
     programs: int | None = None,
     **fixed: Any,
 ) -> None:
-    """`values` starts with the number of look-ups, which by default sets that of the programs."""
+    """`values` starts with the number of rows, which by default sets that of the programs."""
     dtypes = [None if tensor is None else tensor.dtype for tensor in tensors]
     programs = ceil_div(values[0], _BLOCK_ROWS) if programs is None else programs
     _launch(kernel, tensors[0].device, *dtypes, **fixed).run(tensors, *values, programs=programs)

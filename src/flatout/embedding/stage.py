@@ -12,6 +12,7 @@ from flatout.embedding.kernels.grouping import count_kernel, place_kernel
 from flatout.embedding.kernels.products import backward_kernel, forward_kernel
 from flatout.embedding.request import Batch, Spec
 from flatout.runtime.device import device_facts, is_capturing, stream_id
+from flatout.runtime.faults import fault_log
 from flatout.runtime.integers import ceil_div
 from flatout.runtime.launch import PlannedLaunch
 
@@ -108,27 +109,23 @@ class Stage:
         self,
         batch: Batch,
         weights: Tensor | None,
-        flag: Tensor | None,
+        log: Tensor | None,
         bags: Tensor | None,
         output: Tensor | None,
     ) -> Sorted:
-        """Group the look-ups. Faults go to `flag`, and each look-up's pooled row to `bags`."""
+        """Group the look-ups. Faults go to `log`, and each look-up's pooled row to `bags`."""
         tables, ids, offsets, _ = batch
         lookups, table_count = ids.numel(), tables.shape[0]
         per_table = batch.bags_per_table(self._spec)
-        chunk_size = tiles.chunk_size(lookups, self._multiprocessors)
-        chunks = lookups // chunk_size + min(self._groups, lookups)
-        counted_bags = per_table * self._spec.own_tables if self._mean else 0
+        chunk_size, chunks, words, counting = _sizes(self, lookups, per_table, table_count)
         allocate = tables.new_zeros if self._mean or self._deterministic else tables.new_empty
-        scratch = allocate(
-            plan.words(lookups, chunks, self._groups, counted_bags), dtype=torch.int32
-        )
+        scratch = allocate(words, dtype=torch.int32)
 
         bag_length = ids.shape[1] or 1 if offsets is None else 1
         self._count.run(
-            (scratch, self._tally(), ids, offsets, tables, flag),
+            (scratch, self._tally(), ids, offsets, tables, log),
             *(lookups, per_table, bag_length, table_count, chunks, chunk_size),
-            programs=ceil_div(max(lookups, per_table * table_count + 1), tiles.SORT_BLOCK),
+            programs=counting,
         )
         slots = None
         if self._deterministic:
@@ -137,9 +134,7 @@ class Stage:
         self._place.run(
             (scratch, weights, slots, bags, output),
             *(lookups, chunks, chunk_size, cleared // self.width),
-            programs=max(
-                ceil_div(lookups, tiles.SORT_BLOCK), ceil_div(cleared, tiles.CLEARED_BLOCK)
-            ),
+            programs=_placing_programs(lookups, cleared),
         )
         return Sorted(scratch, lookups, chunks)
 
@@ -153,7 +148,7 @@ class Stage:
         """Add the cores' gradients to `sums`, and the first operand's to `first_sums`."""
         scratch, lookups, chunks = order
         programs = chunks * (2 if operands[2] is None else 3)
-        parts = [first_sums, sums, sums]
+        parts = [first_sums, sums, sums, fault_log(self._device)]
         if not self._deterministic:
             self._backward.run((scratch, *operands, gradient, *parts), lookups, programs=programs)
             return
@@ -170,11 +165,29 @@ class Stage:
         for k, region in cores:
             region.of(sums).index_add_(0, owners[k], parts[k])
 
+    def _sizes(self, lookups: int, per_table: int, table_count: int) -> tuple[int, int, int, int]:
+        """A chunk's look-ups, the most chunks, the plan's words, and the programs that count."""
+        chunk_size = tiles.chunk_size(lookups, self._multiprocessors)
+        chunks = lookups // chunk_size + min(self._groups, lookups)
+        counted_bags = per_table * self._spec.own_tables if self._mean else 0
+        words = plan.words(lookups, chunks, self._groups, counted_bags)
+        programs = ceil_div(max(lookups, per_table * table_count + 1), tiles.SORT_BLOCK)
+        return chunk_size, chunks, words, programs
+
     def _tally(self) -> Tensor:
         device = self._device
         if self._traced or is_capturing(device):  # A graph must own its memory.
             return _shared_tally.__wrapped__(device, 0, self._groups)
         return _shared_tally(device, stream_id(device), self._groups)
+
+
+# A small batch is bound by the host, where this arithmetic costs as much as a launch.
+_sizes = functools.lru_cache(maxsize=1024)(Stage._sizes)
+
+
+@functools.lru_cache(maxsize=1024)
+def _placing_programs(lookups: int, cleared: int) -> int:
+    return max(ceil_div(lookups, tiles.SORT_BLOCK), ceil_div(cleared, tiles.CLEARED_BLOCK))
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,14 +1,10 @@
-"""Reading and training the rows of a `cache.RowCache`.
-
-A slot that the batch hits has a leader: one of its look-ups, under which its gradient is summed.
-"""
+"""Reading and training the rows of a `cache.RowCache`."""
 
 import triton
 import triton.language as tl
 
-from flatout.embedding.kernels.grouping import last_at_most
-from flatout.embedding.kernels.update import adagrad_direction, faults, learning_rate
-from flatout.runtime.kernel_helpers import narrow
+from flatout.embedding.kernels.grouping import FAULTY, last_at_most
+from flatout.embedding.kernels.update import adagrad_direction, learning_rate, store_rounded
 
 MISS = tl.constexpr(-1)  # The slot of a look-up that has none.
 
@@ -28,7 +24,7 @@ def override_kernel(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
 ) -> None:
-    """Overwrite the cached ids' rows. `hits` gets each look-up's slot, then each slot's leader."""
+    """Overwrite the cached ids' rows. `hits` gets each look-up's slot."""
     row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     ids = tl.load(ids_ptr + row, mask=row < lookups, other=0).to(tl.int64)
     index = last_at_most(cached_ids_ptr, ids, size)
@@ -36,7 +32,6 @@ def override_kernel(
     hit = (tl.load(cached_ids_ptr + index) == ids) & (slot >= 0) & (slot < size)
     hit &= tl.load(bags_ptr + row, mask=row < lookups, other=-1) >= 0
     tl.store(hits_ptr + row, tl.where(hit, slot, MISS), mask=row < lookups)
-    tl.store(hits_ptr + lookups + slot, row, mask=hit)
     for column_start in range(0, WIDTH, BLOCK_WIDTH):
         column = column_start + tl.arange(0, BLOCK_WIDTH)[None, :]
         inside = hit & (column < WIDTH)
@@ -51,20 +46,14 @@ def divert_kernel(
     remainder_ptr: tl.tensor,
     totals_ptr: tl.tensor,
     lookups: tl.tensor,
-    FUSED: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
 ) -> None:
-    """Split the rows' gradient into the cache's `totals` and the `remainder`, for the cores.
-
-    Totals have a row for each slot; or if `FUSED`, for each look-up.
-    """
+    """Split the rows' gradient into the cache's `totals` and the `remainder`, for the cores."""
     row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     target = tl.load(hits_ptr + row, mask=row < lookups, other=MISS)
     hit = target >= 0
-    if FUSED:
-        target = tl.load(hits_ptr + lookups + target, mask=hit, other=0)
     for column_start in range(0, WIDTH, BLOCK_WIDTH):
         column = column_start + tl.arange(0, BLOCK_WIDTH)[None, :]
         inside = (row < lookups) & (column < WIDTH)
@@ -74,15 +63,15 @@ def divert_kernel(
         tl.atomic_add(pointers, gradient, mask=inside & hit, sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["lookups"])
+@triton.jit(do_not_specialize=["size"])
 def step_rows_kernel(
-    plan_ptr: tl.tensor,
+    header_ptr: tl.tensor,
     weight_ptr: tl.tensor,
-    hits_ptr: tl.tensor,
     totals_ptr: tl.tensor,
     state_ptr: tl.tensor,
+    seed_ptr: tl.tensor,
     lr_ptr: tl.tensor,
-    lookups: tl.tensor,
+    size: tl.tensor,
     lr: tl.tensor,
     eps: tl.tensor,
     ROW_WISE: tl.constexpr,
@@ -90,32 +79,32 @@ def step_rows_kernel(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
 ) -> None:
-    """Each leader steps its slot's row: by Adagrad if there is a state, else by SGD."""
-    if faults(plan_ptr) != 0:
+    """Step by Adagrad if there is a state, else by SGD. What has no gradient is not touched."""
+    if tl.load(header_ptr + FAULTY) != 0:
         return
-    row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
-    slot = tl.load(hits_ptr + row, mask=row < lookups, other=MISS)
-    leads = tl.load(hits_ptr + lookups + slot, mask=slot >= 0, other=-1) == row
+    slot = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    present = slot < size
     if ROW_WISE:
-        row_squares = tl.load(state_ptr + slot, mask=leads, other=0.0)
+        row_squares = tl.load(state_ptr + slot, mask=present, other=0.0)
         for column_start in range(0, WIDTH, BLOCK_WIDTH):
             column = column_start + tl.arange(0, BLOCK_WIDTH)[None, :]
-            total = tl.load(totals_ptr + row * WIDTH + column, leads & (column < WIDTH), 0.0)
+            total = tl.load(totals_ptr + slot * WIDTH + column, present & (column < WIDTH), 0.0)
             row_squares += tl.sum(total * total, 1, keep_dims=True) / WIDTH
 
     for column_start in range(0, WIDTH, BLOCK_WIDTH):
         column = column_start + tl.arange(0, BLOCK_WIDTH)[None, :]
-        inside, index = leads & (column < WIDTH), slot * WIDTH + column
-        total = tl.load(totals_ptr + row * WIDTH + column, mask=inside, other=0.0)
+        index = slot * WIDTH + column
+        total = tl.load(totals_ptr + index, mask=present & (column < WIDTH), other=0.0)
+        moves = total != 0
         if ROW_WISE:
             total = adagrad_direction(total, row_squares, eps)
         elif state_ptr is not None:
-            squares = tl.load(state_ptr + index, mask=inside, other=0.0) + total * total
-            tl.store(state_ptr + index, squares, mask=inside)
+            squares = tl.load(state_ptr + index, mask=moves, other=0.0) + total * total
+            tl.store(state_ptr + index, squares, mask=moves)
             total = adagrad_direction(total, squares, eps)
-        value = tl.load(weight_ptr + index, mask=inside).to(tl.float32)
+        value = tl.load(weight_ptr + index, mask=moves).to(tl.float32)
         value -= learning_rate(lr_ptr, lr) * total
-        tl.store(weight_ptr + index, narrow(value, weight_ptr.dtype.element_ty), mask=inside)
+        store_rounded(weight_ptr, index, value, moves, seed_ptr)
     if ROW_WISE:
         tl.debug_barrier()  # Several threads read each row's old state.
-        tl.store(state_ptr + slot, row_squares, mask=leads)
+        tl.store(state_ptr + slot, row_squares, mask=present)

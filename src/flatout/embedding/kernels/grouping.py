@@ -7,11 +7,10 @@ form a group. Groups are cut into chunks, so that a hot one is shared out.
 import triton
 import triton.language as tl
 
-from flatout.embedding import plan
-from flatout.runtime.kernel_helpers import report_fault
+from flatout.embedding import plan, request
+from flatout.runtime.kernel_helpers import report_bad_index
 
-BAD_ID = tl.constexpr(plan.BAD_ID)
-BAD_OFFSET = tl.constexpr(plan.BAD_OFFSET)
+FAULTY = tl.constexpr(plan.FAULTY)
 FINISHED = tl.constexpr(plan.FINISHED)
 CHUNK_COUNT = tl.constexpr(plan.CHUNK_COUNT)
 COUNT_WORDS = tl.constexpr(plan.COUNT_WORDS)
@@ -26,6 +25,8 @@ RANK = tl.constexpr(plan.RANK)
 FIELDS = tl.constexpr(plan.FIELDS)
 GROUP_WORDS = tl.constexpr(plan.GROUP_WORDS)
 CHUNK_WORDS = tl.constexpr(plan.CHUNK_WORDS)
+SITE = tl.constexpr(request.SITE)
+DIGITS = tl.constexpr(request.DIGITS)
 
 
 @triton.jit
@@ -38,6 +39,23 @@ def field(plan_ptr: tl.tensor, lookups: tl.tensor, index: tl.constexpr) -> tl.te
 def chunk_entry(plan_ptr: tl.tensor, lookups: tl.tensor, chunk: tl.tensor) -> tl.tensor:
     """Where a chunk's group, first slot and length are kept."""
     return field(plan_ptr, lookups, FIELDS) + tl.cast(chunk, tl.int64) * CHUNK_WORDS
+
+
+@triton.jit
+def nan_if_faulty(plan_ptr: tl.tensor, values: tl.tensor) -> tl.tensor:
+    return tl.where(tl.load(plan_ptr + FAULTY) == 0, values, float("nan"))
+
+
+@triton.jit
+def note_pending_fault(plan_ptr: tl.tensor, log_ptr: tl.tensor) -> None:
+    """Mark the plan as faulty if any kernel has found a bad index that is yet to be raised.
+
+    That kernel's NaN reaches this table as a gradient. The log is in host memory, so only one
+    program reads it.
+    """
+    if tl.program_id(0) == 0:  # noqa: SIM102
+        if tl.load(log_ptr, volatile=True) != 0:
+            tl.store(plan_ptr + FAULTY, 1)
 
 
 @triton.jit
@@ -69,7 +87,7 @@ def count_kernel(
     ids_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
     tables_ptr: tl.tensor,
-    flag_ptr: tl.tensor,
+    log_ptr: tl.tensor,
     lookups: tl.tensor,
     batch: tl.tensor,
     bag_length: tl.tensor,
@@ -88,22 +106,24 @@ def count_kernel(
     position = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     present = position < lookups
     bags = batch * table_count
+    site = tl.load(tables_ptr + SITE)
     if offsets_ptr is None:
         bag, live = position // bag_length, present
     else:
-        _check_offsets(tally_ptr, offsets_ptr, flag_ptr, position, lookups, bags, CLOSING)
+        _check_offsets(tally_ptr, offsets_ptr, log_ptr, site, position, lookups, bags, CLOSING)
         bag = last_at_most(offsets_ptr, position, bags)
-        live = present & (bags > 0)
+        live = present & (bag < bags)
         if CLOSING != "absent":
             live &= position < tl.load(offsets_ptr + bags)
 
     table = bag // tl.maximum(batch, 1)
-    table_ptr = tables_ptr + table * (3 + 3 * CORES)
+    table_ptr = tables_ptr + table * (DIGITS + 3 * CORES)
     column = tl.load(table_ptr, mask=live, other=-1).to(tl.int32)
     live &= column >= 0
     ids = tl.load(ids_ptr + position, mask=live, other=0).to(tl.int64)
-    is_bad = live & ((ids < 0) | (ids >= tl.load(table_ptr + 1, mask=live, other=0)))
-    _refuse(tally_ptr, flag_ptr, BAD_ID, ids, is_bad)
+    rows = tl.load(table_ptr + 1, mask=live, other=0)
+    is_bad = live & ((ids < 0) | (ids >= rows))
+    _refuse(tally_ptr, log_ptr, site + 1 + table, ids, rows, is_bad)
     live &= ~is_bad & (ids != tl.load(table_ptr + 2, mask=live, other=0))
 
     target = (bag - table * batch) * own_tables + column
@@ -147,13 +167,14 @@ def place_kernel(
 ) -> None:
     """Move each look-up to its sorted slot, and list the chunks. Clear the output on the way.
 
+    A faulty batch has no chunks, and its output is filled with NaN.
     `slots_ptr` gives the slots of a stable sort, in place of the order in which atomics landed.
     `bags_ptr` receives each look-up's row of the pooled output, or -1 if it counts for nothing.
     """
     position = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     present = position < lookups
     group = tl.load(field(plan_ptr, lookups, GROUP) + position, mask=present, other=groups)
-    live = (group < groups) & (tl.load(plan_ptr + BAD_OFFSET) == 0)
+    live = group < tl.where(tl.load(plan_ptr + FAULTY) == 0, groups, 0)
     target = tl.load(field(plan_ptr, lookups, UNSORTED + TARGET) + position, mask=present)
     first = tl.load(field(plan_ptr, lookups, UNSORTED + FIRST) + position, mask=present)
     last = tl.load(field(plan_ptr, lookups, UNSORTED + LAST) + position, mask=present)
@@ -190,30 +211,33 @@ def place_kernel(
 
     if output_ptr is not None:
         elements = tl.cast(output_rows, tl.int64) * width
+        blank = nan_if_faulty(plan_ptr, tl.zeros((8 * BLOCK,), tl.float32))
         for piece in range(tl.program_id(0), tl.cdiv(elements, 8 * BLOCK), tl.num_programs(0)):
             element = tl.cast(piece, tl.int64) * (8 * BLOCK) + tl.arange(0, 8 * BLOCK)
-            tl.store(output_ptr + element, 0.0, mask=element < elements)
+            tl.store(output_ptr + element, blank, mask=element < elements)
 
 
 @triton.jit
 def _refuse(
     tally_ptr: tl.tensor,
-    flag_ptr: tl.tensor,
-    kind: tl.constexpr,
+    log_ptr: tl.tensor,
+    site: tl.tensor,
     values: tl.tensor,
+    bound: tl.tensor,
     is_bad: tl.tensor,
 ) -> None:
     """Tell both the host and this call's later kernels of a fault."""
-    if flag_ptr is not None:
-        report_fault(flag_ptr, kind, values, is_bad)
-    tl.store(tally_ptr + kind + tl.zeros_like(values), 1, mask=is_bad)
+    if log_ptr is not None:
+        report_bad_index(log_ptr, site, values, bound, is_bad)
+    tl.store(tally_ptr + FAULTY + tl.zeros_like(values), 1, mask=is_bad)
 
 
 @triton.jit
 def _check_offsets(
     tally_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
-    flag_ptr: tl.tensor,
+    log_ptr: tl.tensor,
+    site: tl.tensor,
     index: tl.tensor,
     lookups: tl.tensor,
     bags: tl.tensor,
@@ -225,16 +249,16 @@ def _check_offsets(
     is_bad = (offset < previous) | (offset > lookups) | ((index == 0) & (offset != 0))
     if CLOSING == "exact":
         is_bad |= (index == bags) & (offset != lookups)
-    _refuse(tally_ptr, flag_ptr, BAD_OFFSET, offset, present & is_bad)
+    _refuse(tally_ptr, log_ptr, site, offset, lookups, present & is_bad)
 
 
 @triton.jit
 def _core_row(
     table_ptr: tl.tensor, ids: tl.tensor, live: tl.tensor, core: tl.constexpr
 ) -> tl.tensor:
-    place_value = tl.load(table_ptr + 3 + 3 * core, mask=live, other=1)
-    radix = tl.load(table_ptr + 4 + 3 * core, mask=live, other=1)
-    base = tl.load(table_ptr + 5 + 3 * core, mask=live, other=0)
+    place_value = tl.load(table_ptr + DIGITS + 3 * core, mask=live, other=1)
+    radix = tl.load(table_ptr + DIGITS + 3 * core + 1, mask=live, other=1)
+    base = tl.load(table_ptr + DIGITS + 3 * core + 2, mask=live, other=0)
     return (base + ids // place_value % radix).to(tl.int32)
 
 
@@ -263,8 +287,7 @@ def _close_tally(
     BLOCK: tl.constexpr,
 ) -> None:
     """Give each group its first slot and its first chunk, and leave the tally as zeros."""
-    bad_id = tl.load(tally_ptr + BAD_ID, volatile=True)
-    bad_offset = tl.load(tally_ptr + BAD_OFFSET, volatile=True)
+    faulty = tl.load(tally_ptr + FAULTY, volatile=True)
     slots_used = 0
     chunks_used = 0
     for start in range(0, groups, BLOCK):
@@ -279,8 +302,7 @@ def _close_tally(
         tl.store(group_ptr + 2, chunks_used + tl.cumsum(pieces, 0) - pieces, mask=size > 0)
         slots_used += tl.sum(size)
         chunks_used += tl.sum(pieces)
-    tl.store(plan_ptr + BAD_ID, bad_id)
-    tl.store(plan_ptr + BAD_OFFSET, bad_offset)
-    tl.store(plan_ptr + CHUNK_COUNT, tl.where(bad_offset == 0, chunks_used, 0))
+    tl.store(plan_ptr + FAULTY, faulty)
+    tl.store(plan_ptr + CHUNK_COUNT, tl.where(faulty == 0, chunks_used, 0))
     tl.debug_barrier()
     tl.store(tally_ptr + tl.arange(0, HEADER), 0)

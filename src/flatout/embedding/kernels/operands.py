@@ -16,6 +16,7 @@ from flatout.embedding.kernels.grouping import (
     chunk_entry,
     field,
 )
+from flatout.runtime import coalescing
 
 # The far operand's columns are taken four at a time: in the last core they are one 16-byte load.
 QUAD = tl.constexpr(4)
@@ -69,7 +70,8 @@ def load_across(middle_ptr: tl.tensor, offsets: tl.tensor, mask: tl.tensor) -> t
     Tensor cores need it the other way round in shared memory. Left to load four neighbours each,
     threads would store them there with 16-way bank conflicts.
     """
-    return tl.trans(load(tl.max_contiguous(middle_ptr + offsets, (1, 1)), mask))
+    pointers = tl.max_contiguous(middle_ptr + offsets, (1, 1))
+    return tl.trans(coalescing.load(pointers, mask, 0, 0.0).to(tl.float32))
 
 
 @triton.jit

@@ -3,12 +3,14 @@
 import triton
 import triton.language as tl
 
+from flatout.embedding.kernels.grouping import nan_if_faulty
 from flatout.runtime.kernel_helpers import narrow
 
 
 @triton.jit(do_not_specialize=["lookups", "batch", "bag_length", "offset_count"])
 def pool_kernel(
     rows_ptr: tl.tensor,
+    header_ptr: tl.tensor,
     bags_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
     tables_ptr: tl.tensor,
@@ -67,12 +69,14 @@ def pool_kernel(
         elif MODE == "mean":
             tl.store(memo_ptr + target, size)
             result /= tl.maximum(size, 1)
+        result = nan_if_faulty(header_ptr, result)
         tl.store(output_ptr + target * WIDTH + column, result, mask=column < WIDTH)
 
 
 @triton.jit(do_not_specialize=["lookups"])
 def unpool_kernel(
     gradient_ptr: tl.tensor,
+    header_ptr: tl.tensor,
     bags_ptr: tl.tensor,
     memo_ptr: tl.tensor,
     rows_ptr: tl.tensor,
@@ -105,7 +109,7 @@ def unpool_kernel(
         inside = (row < lookups) & (column < WIDTH)
         tl.store(rows_gradient_ptr + row * WIDTH + column, gradient, mask=inside)
     if weights_ptr is not None:
-        result = narrow(products, weights_gradient_ptr.dtype.element_ty)
+        result = narrow(nan_if_faulty(header_ptr, products), weights_gradient_ptr.dtype.element_ty)
         tl.store(weights_gradient_ptr + row, result, mask=row < lookups)
 
 

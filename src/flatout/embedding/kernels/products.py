@@ -8,7 +8,14 @@ a short sum for each look-up, done in registers.
 import triton
 import triton.language as tl
 
-from flatout.embedding.kernels.grouping import FIRST, LAST, SCALE, TARGET, chunk_entry
+from flatout.embedding.kernels.grouping import (
+    FIRST,
+    LAST,
+    SCALE,
+    TARGET,
+    chunk_entry,
+    note_pending_fault,
+)
 from flatout.embedding.kernels.operands import (
     QUAD,
     load,
@@ -77,6 +84,7 @@ def backward_kernel(
     first_sums_ptr: tl.tensor,
     middle_sums_ptr: tl.tensor,
     last_sums_ptr: tl.tensor,
+    log_ptr: tl.tensor,
     lookups: tl.tensor,
     first_start: tl.tensor,
     middle_start: tl.tensor,
@@ -98,6 +106,7 @@ def backward_kernel(
     among several copies of them, so that a hot row is not one address. `PRIVATE` sums have instead
     a row for each sorted look-up, or each chunk, which no other program touches.
     """
+    note_pending_fault(plan_ptr, log_ptr)
     # Neighbouring programs take the same operand, and so share their code in the cache.
     chunks = tl.num_programs(0) // (2 if last_ptr is None else 3)
     index, operand = tl.program_id(0) % chunks, tl.program_id(0) // chunks

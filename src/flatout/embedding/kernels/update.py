@@ -3,8 +3,12 @@
 import triton
 import triton.language as tl
 
-from flatout.embedding.kernels.grouping import BAD_ID, BAD_OFFSET
+from flatout.embedding import rules
+from flatout.embedding.kernels.grouping import FAULTY, nan_if_faulty, note_pending_fault
 from flatout.runtime.kernel_helpers import narrow
+
+NOISE_STRIDE = tl.constexpr(rules.NOISE_STRIDE)
+SMALLEST_HALF = tl.constexpr(rules.SMALLEST_HALF)
 
 
 @triton.jit
@@ -19,6 +23,7 @@ def update_kernel(
     state1_ptr: tl.tensor,
     state2_ptr: tl.tensor,
     state3_ptr: tl.tensor,
+    seed_ptr: tl.tensor,
     lr_ptr: tl.tensor,
     lr: tl.tensor,
     eps: tl.tensor,
@@ -32,9 +37,9 @@ def update_kernel(
 ) -> None:
     """Step each target, or with no `RULE` store its gradient there. Leave the sums as zeros.
 
-    A frozen core has no target. A batch with a bad id or offset takes no step.
+    A frozen core has no target. A faulty batch takes no step, and its gradients are NaN.
     """
-    is_sound = faults(plan_ptr) == 0
+    is_sound = tl.load(plan_ptr + FAULTY) == 0
     block = tl.program_id(0).to(tl.int64)
     for core in tl.static_range(len(sizes)):
         blocks = tl.cdiv(sizes[core], BLOCK)
@@ -53,9 +58,10 @@ def update_kernel(
             _write(
                 (target0_ptr, target1_ptr, target2_ptr, target3_ptr)[core],
                 (state0_ptr, state1_ptr, state2_ptr, state3_ptr)[core],
+                seed_ptr,
                 index,
-                inside if RULE is None else inside & is_sound,
-                gradient,
+                inside if RULE is None else tl.where(is_sound, inside, False),
+                nan_if_faulty(plan_ptr, gradient) if RULE is None else gradient,
                 learning_rate(lr_ptr, lr),
                 eps,
                 RULE,
@@ -64,9 +70,16 @@ def update_kernel(
 
 
 @triton.jit
+def pending_fault_kernel(header_ptr: tl.tensor, log_ptr: tl.tensor) -> None:
+    """For a step whose gradients did not come from `backward_kernel`, which does the same."""
+    note_pending_fault(header_ptr, log_ptr)
+
+
+@triton.jit
 def _write(
     target_ptr: tl.tensor,
     state_ptr: tl.tensor,
+    seed_ptr: tl.tensor,
     index: tl.tensor,
     inside: tl.tensor,
     gradient: tl.tensor,
@@ -82,12 +95,30 @@ def _write(
             result = adagrad_direction(gradient, squares, eps)
         if RULE is not None:
             result = tl.load(target_ptr + index, mask=inside).to(tl.float32) - lr * result
-        tl.store(target_ptr + index, narrow(result, target_ptr.dtype.element_ty), mask=inside)
+        store_rounded(target_ptr, index, result, inside, seed_ptr)
 
 
 @triton.jit
-def faults(plan_ptr: tl.tensor) -> tl.tensor:
-    return tl.load(plan_ptr + BAD_ID) | tl.load(plan_ptr + BAD_OFFSET)
+def store_rounded(
+    target_ptr: tl.tensor,
+    index: tl.tensor,
+    values: tl.tensor,
+    inside: tl.tensor,
+    seed_ptr: tl.tensor,
+) -> None:
+    """Round as `rules.round_stochastically` does; or with no seed, to nearest."""
+    if seed_ptr is not None:
+        noise = (tl.load(seed_ptr) + index.to(tl.int32) * NOISE_STRIDE) & 0xFFFF
+        if target_ptr.dtype.element_ty == tl.bfloat16:
+            bits = (values.to(tl.int32, bitcast=True) + noise) & -0x10000
+            rounded = bits.to(tl.float32, bitcast=True)
+        else:
+            lift = tl.where(values < 0, -SMALLEST_HALF, SMALLEST_HALF)
+            lift = tl.where(tl.abs(values) < SMALLEST_HALF, lift, 0.0)
+            bits = ((values + lift).to(tl.int32, bitcast=True) + (noise >> 3)) & -0x2000
+            rounded = bits.to(tl.float32, bitcast=True) - lift
+        values = tl.where(values != values, values, rounded)
+    tl.store(target_ptr + index, narrow(values, target_ptr.dtype.element_ty), mask=inside)
 
 
 @triton.jit

@@ -1,0 +1,126 @@
+"""The rules of a fused step, in plain PyTorch, and the state that they keep."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from flatout.embedding import plan
+from flatout.embedding.request import Step
+from flatout.runtime.precision import working_dtype
+
+SEEDS = 1 << 16
+NOISE_STRIDE = 40_503  # SEEDS over the golden ratio, which spreads neighbours' noise most evenly.
+SMALLEST_HALF = torch.finfo(torch.float16).smallest_normal
+
+Direction = tuple[Tensor, Sequence[Tensor]]
+
+
+class Rule(NamedTuple):
+    """An update `weight -= lr * direction`.
+
+    Attributes:
+        name: Also that of the child module which holds its state.
+        direction: Takes the weight, its gradient, `eps` and its state. Gives the direction and the
+            new state, and changes nothing.
+        state: For each tensor that it keeps for a core, whether that has a number for each
+            `"element"` or for each `"row"`. A row is the last axis.
+        cache_state: The same for the cache's rows, if it differs.
+    """
+
+    name: str
+    direction: Callable[..., Direction]
+    state: tuple[str, ...] = ()
+    cache_state: tuple[str, ...] = ()
+
+
+def sgd(weight: Tensor, gradient: Tensor, eps: float) -> Direction:
+    return gradient, ()
+
+
+def adagrad(weight: Tensor, gradient: Tensor, eps: float, squares: Tensor) -> Direction:
+    squares = squares + squared(gradient, like=squares)
+    return over_root(gradient, squares, eps), (squares,)
+
+
+RULES = {"sgd": Rule("sgd", sgd), "adagrad": Rule("adagrad", adagrad, ("element",))}
+
+
+def squared(gradient: Tensor, like: Tensor) -> Tensor:
+    """The squares; or each row's mean of them, for a state that has a number a row."""
+    return gradient.square() if like.ndim == gradient.ndim else gradient.square().mean(-1)
+
+
+def over_root(values: Tensor, squares: Tensor, eps: float) -> Tensor:
+    divisor = (squares if squares.ndim == values.ndim else squares[..., None]).sqrt() + eps
+    return values / divisor.masked_fill(divisor == 0, 1)
+
+
+def apply_rule(
+    rule: Rule, parameter: Tensor, gradient: Tensor, state: Sequence[Tensor], step: Step
+) -> None:
+    weight = parameter.to(gradient.dtype)
+    direction, new_state = rule.direction(weight, gradient, step.eps, *state)
+    weight = weight - step.lr * direction
+    if step.seed is not None:
+        weight = round_stochastically(weight, parameter.dtype, step.seed)
+    is_faulty = plan.is_faulty(step.header)
+    for old, new in zip([parameter, *state], [weight, *new_state], strict=True):
+        old.copy_(torch.where(is_faulty, old, new))
+
+
+def round_stochastically(values: Tensor, dtype: torch.dtype, seed: Tensor) -> Tensor:
+    """Round float32 `values` up or down to a 16-bit `dtype`, right on average over the seeds.
+
+    Rounding to nearest would lose every update of less than half a unit in the last place.
+    """
+    index = torch.arange(values.numel(), device=values.device).view(values.shape)
+    noise = ((seed + index * NOISE_STRIDE) % SEEDS).int()
+    if dtype == torch.bfloat16:
+        rounded = ((values.view(torch.int32) + noise) & -0x10000).view(torch.float32)
+    else:
+        # Subnormal numbers are lifted among the smallest normal ones, which are as far apart.
+        lift = (SMALLEST_HALF * (values.abs() < SMALLEST_HALF)).to(values).copysign(values)
+        bits = ((values + lift).view(torch.int32) + (noise >> 3)) & -0x2000
+        rounded = bits.view(torch.float32) - lift
+    return torch.where(values.isnan(), values, rounded).to(dtype)
+
+
+class State(nn.Module):
+    """What a rule keeps for some parameters. It stays in float32 when they are cast to 16 bits."""
+
+    def __init__(self, kinds: Sequence[str], parameters: Iterable[Tensor]) -> None:
+        super().__init__()
+        for parameter in parameters:
+            for kind in kinds:
+                shape = parameter.shape if kind == "element" else parameter.shape[:-1]
+                zeros = parameter.new_zeros(shape, dtype=working_dtype(parameter.dtype))
+                self.register_buffer(str(len(self._buffers)), zeros)
+
+    def tensors(self) -> list[Tensor]:
+        """Parameter after parameter."""
+        return list(self._buffers.values())  # type: ignore[arg-type]
+
+    def reset(self) -> None:
+        for tensor in self.tensors():
+            tensor.zero_()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def keep_precision(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            narrowed = result.dtype != working_dtype(result.dtype)
+            return tensor.to(result.device, torch.float32) if narrowed else result
+
+        super()._apply(keep_precision, recurse)
+        return self
+
+
+def state_of(module: nn.Module, rule: Rule) -> list[Tensor]:
+    state: Any = module._modules.get(rule.name)
+    return [] if state is None else state.tensors()
+
+
+def states_in(module: nn.Module) -> list[State]:
+    """Those of every rule that the module has had: one that is set again goes on as it was."""
+    return [child for child in module.children() if isinstance(child, State)]
