@@ -8,10 +8,11 @@ import torch
 import flatout
 from flatout import padding
 from flatout.padding import decide, estimate, shortcut
-from flatout.padding.card import Card
+from flatout.padding.card import Card, card_of
 from flatout.padding.measure import random_operands
 from flatout.padding.model import Model
 from flatout.padding.problem import CHOICES, Problem, recipe_for
+from flatout.runtime.device import DeviceFacts
 from support.accuracy import relative_error
 from support.padding_fixtures import always, padded_products, timings
 
@@ -25,6 +26,12 @@ def test_a_sure_model_is_obeyed_without_timing(device, tmp_path, choice, count):
         padding.mm(a, b)
         padding.mm(a, b)
     assert (padded.call_count, timed.call_count) == (count, 0)
+
+
+def test_timings_from_hopper_do_not_stand_for_an_amd_card_of_the_same_capability():
+    facts = DeviceFacts("MI250", (9, 0), 104, 65_536, 8 << 20, 64 << 30, is_nvidia=False)
+    with mock.patch("flatout.padding.card.device_facts", return_value=facts):
+        assert not Card("H100", "sm90").stands_for(card_of(torch.device("cuda", 0)))
 
 
 def test_the_triton_backend_always_pads(device, tmp_path):

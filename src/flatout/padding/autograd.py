@@ -12,6 +12,7 @@ from flatout.padding.plan import torch_product
 from flatout.padding.problem import Choice, is_transposed
 from flatout.runtime.backend import backend, current_backend
 from flatout.runtime.dispatch import is_ordinary
+from flatout.runtime.faults import raise_pending_fault
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -56,6 +57,7 @@ def _run_compiled(
     a: Tensor, b: Tensor, bias: Tensor | None, beta: float, alpha: float, choice: str | None
 ) -> Tensor:
     """Decides when it runs, so it serves any shape."""
+    raise_pending_fault()
     return run(a, b, bias, beta, alpha, cast(Choice | None, choice), compiled=True)
 
 

@@ -25,7 +25,8 @@ def card_of(device: torch.device) -> Card:
     if device.type != "cuda":
         return Card(device.type.upper(), device.type)
     facts = device_facts(device)
-    return Card(facts.name, "sm{}{}x{}".format(*facts.capability, facts.multiprocessors))
+    maker = "sm" if facts.is_nvidia else "amd"  # torch gives an MI250 an H100's capability.
+    return Card(facts.name, "{}{}{}x{}".format(maker, *facts.capability, facts.multiprocessors))
 
 
 def software() -> str:

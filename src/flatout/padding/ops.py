@@ -20,6 +20,7 @@ from flatout.padding.shortcut import UNRECOGNISABLE, remember, signature
 from flatout.runtime.checks import KERNEL_FLOATS, check_choice, check_tensor
 from flatout.runtime.device import is_capturing
 from flatout.runtime.dispatch import is_dense, is_ordinary
+from flatout.runtime.faults import raise_pending_fault
 
 # Even where the forward product is best left alone, from this size on the backward ones get their
 # own decisions. Below it, a Python autograd function costs more than they could gain.
@@ -34,6 +35,7 @@ def mm(a: Tensor, b: Tensor, *, choice: Choice | None = None) -> Tensor:
         choice: Pad in this way, and not as the model decides: `"none"`, `"all"`, `"layout"` or
             `"staggered"`.
     """
+    raise_pending_fault()
     call = signature("mm", a, b) if choice is None else UNRECOGNISABLE
     if call is None:
         try:
@@ -53,6 +55,7 @@ def addmm(
     choice: Choice | None = None,
 ) -> Tensor:
     """`torch.addmm`: `beta * bias + alpha * (a @ b)`. See `mm`."""
+    raise_pending_fault()
     call = signature("addmm", a, b) if choice is None else UNRECOGNISABLE
     if call is None:
         try:
@@ -66,6 +69,7 @@ def addmm(
 
 def bmm(a: Tensor, b: Tensor, *, choice: Choice | None = None) -> Tensor:
     """`torch.bmm`: the products of two batches of matrices. See `mm`."""
+    raise_pending_fault()
     call = signature("bmm", a, b) if choice is None else UNRECOGNISABLE
     if call is None:
         try:
@@ -79,6 +83,7 @@ def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, choice: Choice | None = None
 ) -> Tensor:
     """`torch.nn.functional.linear`: `x @ weight.T + bias`, for `x` of shape [..., inputs]."""
+    raise_pending_fault()
     call = signature("linear", x, weight) if choice is None else UNRECOGNISABLE
     if call is None:
         try:

@@ -237,8 +237,9 @@ def normalize_kernel(
     source_ptr += matrix * strides[0] + row * strides[1] + column * strides[2]
     value = tl.load(source_ptr, (row < rows) & (column < columns), other=0.0)
     norm = tl.maximum(tl.load(norms_ptr + matrix), eps)
-    # The norm and its inverse may lie outside fp32's range. Their roots do not.
-    root = 1.0 / tl.sqrt(tl.where(norm > 0, norm, 1.0)).to(tl.float32)
-    result = narrow(value.to(tl.float32) * root * root, out_ptr.dtype.element_ty)
+    # The norm or its inverse may lie outside fp32's range. A power of two brings them in, exactly.
+    shift = tl.where(norm < 1, 2.0**40, 2.0**-40)
+    inverse = 1.0 / tl.maximum((norm * shift).to(tl.float32), 1e-37)
+    result = narrow(value.to(tl.float32) * shift * inverse, out_ptr.dtype.element_ty)
     inside = (row < rows) & (column < pitch)
     tl.store(out_ptr + (matrix * rows + row) * pitch + column, result, inside)
