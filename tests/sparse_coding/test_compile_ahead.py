@@ -34,7 +34,7 @@ def test_ahead_of_time_the_hot_kernels_use_tensor_cores_and_do_not_spill(compile
         kernels = products(compile_ahead(solve, features, atoms, {"precision": precision}))
         assert len(kernels) == count
         assert all(kernel.uses_tensor_cores for kernel in kernels)
-        # The on-chip kernel parks a few values, which only its last store needs.
+        # With Triton 3.9 the on-chip kernel is a few registers short.
         assert sum(kernel.spilled_bytes for kernel in kernels) <= (64 if atoms == 256 else 0)
 
 

@@ -174,7 +174,9 @@ def sum_spans_kernel(
     _follow_previous_kernel(OVERLAP)
     change = tl.zeros((BLOCK,), tl.float32)
     for part in tl.static_range(MOST_SPANS):
-        change += tl.load(partials_ptr + part * rows * features + offsets, part < spans, 0)
+        # A block, because Triton 3.9's interpreter cannot broadcast a comparison of scalars.
+        exists = tl.full((BLOCK,), part, tl.int32) < spans
+        change += tl.load(partials_ptr + part * rows * features + offsets, exists, 0)
     _update_residual(
         change, offsets // features, offsets, residual_ptr, probe_high_ptr, probe_low_ptr,
         momentum_ptr, momentum, at_anchor,

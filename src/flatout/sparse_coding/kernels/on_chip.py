@@ -170,6 +170,11 @@ def solve_kernel(
     if init_ptr is not None:
         codes *= 1 / row_scale
     lam = (tl.load(lam_ptr + atom) if PER_ATOM else tl.load(lam_ptr)) * (1 / row_scale)
+    # The loop needs every register, so each row's scale waits in the place of its first code.
+    codes_ptr += first * atoms
+    parked_ptr = codes_ptr + row[None, :] * atoms
+    tl.store(parked_ptr, row_scale / dictionary_scale, (row < rows)[None, :])
+    tl.debug_barrier()
 
     if gap_ptr is None:
         codes = _run_fixed(
@@ -182,5 +187,6 @@ def solve_kernel(
         )  # fmt: skip
         tl.store(gap_ptr + first + row, gap, row < rows)
         tl.store(count_ptr + first + row, count, row < rows)
-    codes *= row_scale / dictionary_scale
-    tl.store(codes_ptr + first * atoms + code_offsets, codes, code_mask)
+    codes *= tl.load(parked_ptr, (row < rows)[None, :])
+    tl.debug_barrier()  # Every thread has read the scales before any overwrites them.
+    tl.store(codes_ptr + code_offsets, codes, code_mask)
