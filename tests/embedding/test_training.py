@@ -130,6 +130,14 @@ def test_deterministic_mode_is_right(device, kernels, cores):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("width", [24, 64])
+def test_no_sum_is_cleared_before_it_is_read(device, width):
+    bag = TTEmbeddingBag(1001, width, rank=5, device=device)
+    for _ in range(30):  # A race shows only now and then.
+        assert_matches_oracle(bag, *ragged(1001, [40, 0, 70], device))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("cores", [3, 4])
 def test_deterministic_mode_repeats_bit_for_bit(device, cores):
     start = TTEmbeddingBag(5000, 16, [8] * (cores - 1), fused_optimizer="adagrad", device=device)

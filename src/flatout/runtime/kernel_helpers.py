@@ -43,13 +43,3 @@ def report_bad_index(
     tl.store(record_ptr, index + zero, mask=is_bad)
     tl.store(record_ptr + 1, bound + zero, mask=is_bad)
     tl.store(log_ptr + zero, site + zero, mask=is_bad)
-
-
-@triton.jit
-def report_fault(
-    flag_ptr: tl.tensor, kind: tl.constexpr, values: tl.tensor, is_bad: tl.tensor
-) -> None:
-    """Leave `kind`, which is not 0, and one of the bad `values` in a `FaultFlag`'s words."""
-    slot = flag_ptr + values * 0
-    tl.store(slot + 1, values.to(tl.int64), mask=is_bad)
-    tl.store(slot, kind, mask=is_bad)

@@ -50,6 +50,7 @@ def update_kernel(
             for copy in tl.static_range(tl.constexpr(COPIES[core])):
                 pointers = sums_ptr + starts[core] + copy * sizes[core] + index
                 gradient += tl.load(pointers, mask=inside, other=0.0)
+            tl.debug_barrier()  # The thread that clears a sum need not be the one that reads it.
             for copy in tl.static_range(tl.constexpr(COPIES[core])):
                 tl.store(sums_ptr + starts[core] + copy * sizes[core] + index, 0.0, mask=inside)
             if core >= 2 and core == len(sizes) - 1:  # Its sums are [row, q, rank].
