@@ -457,3 +457,30 @@ def test_settings_changed_inside_a_compiled_function_count_at_once(compiler, dev
             step(lr, torch.tensor(lr, device=device))
             assert joined(params).tolist() == pytest.approx([-3 * lr, 1.5 * lr, -3 * lr])
     assert optimizers[0].param_groups[0]["lr"] == 0.125
+
+
+def test_a_rule_is_followed_if_set_between_compiled_steps_and_refused_if_set_inside_one():
+    def halve(update, step):
+        return update / 2
+
+    def double(update, step):
+        return update * 2
+
+    param = torch.zeros(1)
+    param.grad = torch.ones(1)
+    optimizer = optim.SGD([param], lr=1)
+    group = optimizer.param_groups[0]
+    torch.compiler.reset()
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def step(**settings):
+        group.update(settings)
+        optimizer.step()
+
+    for rule, expected in [(halve, -1), (double, -5)]:
+        group["update_clipping"] = rule
+        step(lr=2.0)
+        assert param.item() == expected
+    with pytest.raises(RuntimeError, match="update_clipping was set to an object inside"):
+        step(lr=3.0, update_clipping=halve)
+    assert (param.item(), group["lr"], group["update_clipping"]) == (-5, 2, double)

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 if TYPE_CHECKING:
     from flatout.optim.optimizer import Optimizer
@@ -36,10 +35,9 @@ class Handle:
         layout = []
         for index, name in _settings_in_the_graph(self.number):
             setting = groups[index][name]
-            is_tuple = isinstance(setting, tuple | list)
-            kinds = [_pack(name, item, values) for item in (setting if is_tuple else [setting])]
-            if all(kinds):
-                layout.append(f"{index} {name} {'tuple' if is_tuple else 'one'} {' '.join(kinds)}")
+            shape = "tuple" if isinstance(setting, tuple | list) else "one"
+            kinds = [_pack(name, item, values) for item in _items(setting)]
+            layout.append(f"{index} {name} {shape} {' '.join(kinds)}")
         with torch.no_grad():
             grads = [param.grad for param in params]
             _optimizer_step(params, grads, values, ",".join(layout), self.number)
@@ -55,7 +53,7 @@ def _settings_in_the_graph(handle: int) -> tuple[tuple[int, str], ...]:
         (index, name)
         for index, group in enumerate(optimizer.param_groups)
         for name in sorted(optimizer.defaults.keys() & group.keys())
-        if any(isinstance(leaf, Tensor) for leaf in tree_leaves(group[name]))
+        if any(isinstance(item, Tensor) for item in _items(group[name]))
         or (group in effects and effects.is_modified(effects[group]))
     )
 
@@ -64,20 +62,34 @@ def _settings_in_the_graph(handle: int) -> tuple[tuple[int, str], ...]:
 _settings_in_the_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
+def _items(setting: Any) -> Sequence[Any]:
+    return setting if isinstance(setting, tuple | list) else [setting]
+
+
 def _pack(name: str, item: object, values: list[Tensor]) -> str:
-    """A word for `item`, if it has one. A number goes to `values`, so as not to be compiled in."""
+    """A word for `item`. A number goes to `values`, so as not to be compiled in."""
     if isinstance(item, Tensor):
         values.append(item)
         return "Tensor"
     if isinstance(item, int | float) and name != "seed":  # A seed may not fit a float.
         values.append(torch.ones((), dtype=torch.float64, device="cpu") * item)
         return "bool" if isinstance(item, bool) else "int" if isinstance(item, int) else "float"
-    if isinstance(item, str):
-        return "" if " " in item or "," in item else f"'{item}'"
-    return f"{item}" if item is None or isinstance(item, int | torch.dtype) else ""
+    if isinstance(item, str) and " " not in item and "," not in item:
+        return f"'{item}'"
+    if item is None or isinstance(item, int | torch.dtype):
+        return f"{item}"
+    return f"@{id(item)}"  # Such as a rule, which no operator can be given.
 
 
-def _unpack(word: str, values: Iterator[Tensor]) -> Any:
+def _unpack(word: str, values: Iterator[Tensor], name: str, setting: object) -> Any:
+    if word.startswith("@"):
+        for item in _items(setting):
+            if word == f"@{id(item)}":
+                return item
+        raise RuntimeError(
+            f"{name} was set to an object inside torch.compile; it must be set outside, "
+            "unless it is a number, a tensor or a name"
+        )
     if word in _TYPES:
         return _TYPES[word](next(values))
     return _DTYPES[word] if word in _DTYPES else ast.literal_eval(word)
@@ -87,12 +99,12 @@ def _unpack(word: str, values: Iterator[Tensor]) -> Any:
 def _unpacked(groups: list[dict[str, Any]], values: list[Tensor], layout: str) -> Iterator[None]:
     """The groups as the traced code had them at the step."""
     given, before = iter(values), []
-    for index, name, shape, *kinds in (line.split() for line in layout.split(",") if line):
-        items = tuple(_unpack(kind, given) for kind in kinds)
-        group = groups[int(index)]
-        before.append((group, name, group[name]))
-        group[name] = items if shape == "tuple" else items[0]
     try:
+        for index, name, shape, *kinds in (line.split() for line in layout.split(",") if line):
+            group = groups[int(index)]
+            items = tuple(_unpack(kind, given, name, group[name]) for kind in kinds)
+            before.append((group, name, group[name]))
+            group[name] = items if shape == "tuple" else items[0]
         yield
     finally:
         for group, name, setting in before:
