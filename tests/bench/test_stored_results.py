@@ -47,9 +47,21 @@ def assert_holds(value, stored):
         assert value == stored
 
 
-def test_version_1_loses_nothing_when_saved_again(tmp_path):
-    Results.load(STORED).save(tmp_path / "again.json")
-    stored = json.loads(STORED.read_text())
+def test_version_2_says_what_it_lacks_and_what_it_was_made_from():
+    results = Results.load(STORED.with_name("results-2.json"))
+    assert ([case.name for case in results.cases], results.pending) == (
+        ["double/64"],
+        ["double/128"],
+    )
+    assert not results.complete
+    assert results.digests.keys() == {"<flatout>", "cases.py"}
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_nothing_is_lost_when_saved_again(tmp_path, version):
+    path = STORED.with_name(f"results-{version}.json")
+    Results.load(path).save(tmp_path / "again.json")
+    stored = json.loads(path.read_text())
     del stored["version"]
     assert_holds(json.loads((tmp_path / "again.json").read_text()), stored)
 

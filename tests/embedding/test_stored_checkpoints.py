@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
 from flatout.compat import tt_embeddings_ops
 from flatout.embedding import TTEmbedding, TTEmbeddingBag, TTEmbeddingBagCollection
@@ -43,6 +44,19 @@ def test_a_checkpoint_serves_its_rows_and_resumes(device, name, version):
     table.load_state_dict(stored["state"])
     added = {"_extra_state"} if version == 1 and name != "fbtt" else set()
     assert table.state_dict().keys() == stored["state"].keys() | added
+    assert_close(continue_training(table, stored["batch"]), stored["outputs"])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_distributed_checkpoint_serves_its_rows_and_resumes(tmp_path, version):
+    stored = torch.load(FIXTURES / f"checkpoints-v{version}.pt", weights_only=True)["bag"]
+    dcp.save(stored["state"], checkpoint_id=tmp_path)
+    table = TABLES["bag"]()
+    state = table.state_dict()
+    planner = dcp.DefaultLoadPlanner(allow_partial_load=version == 1)
+    dcp.load(state, checkpoint_id=tmp_path, planner=planner)
+    table.load_state_dict(state)
     assert_close(continue_training(table, stored["batch"]), stored["outputs"])
 
 

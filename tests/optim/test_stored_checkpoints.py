@@ -1,4 +1,4 @@
-"""Checkpoints written by format 1, which every later release must continue from."""
+"""Checkpoints of every format, which every later release must continue from."""
 
 from pathlib import Path
 
@@ -18,13 +18,15 @@ CLASSES = {
     "SFAdamW": optim.SFAdamW,
     "heavyball.ADOPT": heavyball.ADOPT,
 }
-FILE = Path(__file__).parents[1] / "fixtures" / "optim" / "checkpoints-v1.pt"
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "optim"
 
 
 @pytest.mark.parametrize("label", CLASSES)
-def test_a_stored_run_continues_as_it_did(label, monkeypatch):
-    monkeypatch.setattr(optim.rules.moments, "clamp", lambda x, *_: x)  # ADOPT then had no clip.
-    stored = torch.load(FILE, weights_only=True)[label]
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_run_continues_as_it_did(label, version, monkeypatch):
+    if version == 1:  # ADOPT then had no clip.
+        monkeypatch.setattr(optim.rules.moments, "clamp", lambda x, *_: x)
+    stored = torch.load(FIXTURES / f"checkpoints-v{version}.pt", weights_only=True)[label]
     params = stored["params"]
     optimizer = CLASSES[label](params)
     optimizer.load_state_dict(stored["optimizer"])
@@ -41,7 +43,7 @@ def test_a_stored_run_continues_as_it_did(label, monkeypatch):
 @pytest.mark.parametrize("name", ["SFAdamW", "MSAMLaProp"])
 @pytest.mark.parametrize("mode", ["train", "eval"])
 def test_a_stored_z_is_taken_against_weights_that_are_loaded_after_it(name, mode):
-    stored = torch.load(FILE.with_name("two-modes-v1.pt"), weights_only=True)[f"{name} {mode}"]
+    stored = torch.load(FIXTURES / "two-modes-v1.pt", weights_only=True)[f"{name} {mode}"]
     params = [torch.zeros(4)]
     optimizer = getattr(optim, name)(params)
     optimizer.load_state_dict(stored["optimizer"])
@@ -61,7 +63,7 @@ def test_a_stored_distributed_checkpoint_has_every_key_that_is_asked_for():
         optim.MSAMLaProp([model[2]]),
     ]
     state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizers), strict=True))
-    dcp.load(state, checkpoint_id=FILE.with_name("distributed-v1"))
+    dcp.load(state, checkpoint_id=FIXTURES / "distributed-v1")
     set_state_dict(
         model, optimizers, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
     )

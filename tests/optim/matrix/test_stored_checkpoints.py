@@ -1,4 +1,4 @@
-"""A checkpoint of the first release must go on as it did then."""
+"""A checkpoint of any release must go on as it did then."""
 
 from pathlib import Path
 
@@ -26,8 +26,9 @@ SETTINGS = {
 
 
 @pytest.mark.parametrize("name", SETTINGS)
-def test_stored_checkpoints_continue(name):
-    stored = torch.load(STORED / "checkpoints-1.pt", weights_only=True)[name]
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_checkpoints_continue(name, version):
+    stored = torch.load(STORED / f"checkpoints-{version}.pt", weights_only=True)[name]
     params = make_params(SHAPES, "cpu")
     start = flattened(params)
     optimizer = getattr(optim, name)(params, **SETTINGS[name])
