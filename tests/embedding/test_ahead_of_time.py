@@ -12,7 +12,8 @@ def train(width, rank, options):
 
 
 def train_through_the_full_weight():
-    TTEmbeddingBag(8, 4, 2, fused_optimizer="sgd").full_weight().sum().backward()
+    bag = TTEmbeddingBag(8, 4, 2, fused_optimizer="sgd")
+    bag.full_weight().sum().backward()
 
 
 def train_a_replica():

@@ -13,10 +13,10 @@ def measure(device, **flags):
 
 
 def test_every_library_passes_its_check(device):
-    results = measure(device, optimizer=["NAdam", "SUDSAdamW"], dtype=["float32"])
+    results = measure(device, optimizer=["NAdam", "SUDSAdamW", "ADOPT"], dtype=["float32"])
     assert results.ok
     names = [[outcome.name for outcome in case.outcomes] for case in results.cases]
-    assert names == [["flatout", "torch", "heavyball eager"], ["flatout", "heavyball eager"]]
+    assert names == [["flatout", "torch", "heavyball eager"], *[["flatout", "heavyball eager"]] * 2]
 
 
 @pytest.mark.parametrize("name", STATE_COUNTS)

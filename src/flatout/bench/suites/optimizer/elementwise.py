@@ -32,8 +32,9 @@ _CHECKED_STEPS = 3
 _set_grad = vars(torch._C.TensorBase)["grad"].__set__
 # Large beside the parameters, so that an update stands clear of their rounding in 16 bits.
 _COMMON = {"lr": 0.02, "weight_decay": 0.01}
-# HyperBall's rate is relative to the parameters, so it needs another for the same end.
-_OWN_SETTINGS = {"SGD": {"momentum": 0.9}, "HyperBallAdamW": {"lr": 0.5}}
+# For the same end, HyperBall needs another rate as its own is relative to the parameters, and ADOPT
+# as its clipped steps nearly cancel.
+_OWN_SETTINGS = {"SGD": {"momentum": 0.9}, "HyperBallAdamW": {"lr": 0.5}, "ADOPT": {"lr": 0.1}}
 
 
 def step_case(name: str, problem: Problem, peers: Peers, device: torch.device) -> Case:
@@ -97,6 +98,9 @@ def _candidates(
         if name == "NAdam":  # Its coupled decay has the wrong sign.
             settings["decoupled_weight_decay"] = True
         mirror = partial(getattr(compat, name), **settings)
+        if name == "ADOPT":  # It has no clip, so only it can be its own reference.
+            wide = settings | {"storage_dtype": "float64"}
+            mirror = partial(make_heavyball, name, wide, peers.compile_step)
         yield (
             "heavyball" if peers.compile_step else "heavyball eager",
             candidate(
