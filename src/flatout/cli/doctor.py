@@ -4,7 +4,7 @@ import typer
 
 
 def doctor() -> None:
-    """Show what Flatout will run on this machine, check each family of kernels, and say what to mend."""
+    """Show what will run on this machine, check each family of kernels, and say what to mend."""
     from flatout.bench import terminal
     from flatout.bench.diagnosis import diagnose
 

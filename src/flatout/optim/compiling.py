@@ -49,10 +49,11 @@ def _settings_in_the_graph(handle: int) -> tuple[tuple[int, str], ...]:
 
     effects = InstructionTranslator.current_tx().output.side_effects
     optimizer = _optimizers[handle]
+    names = optimizer.defaults.keys() - {"capturable"}  # It does nothing, and Dynamo replaces it.
     return tuple(
         (index, name)
         for index, group in enumerate(optimizer.param_groups)
-        for name in sorted(optimizer.defaults.keys() & group.keys())
+        for name in sorted(names & group.keys())
         if any(isinstance(item, Tensor) for item in _items(group[name]))
         or (group in effects and effects.is_modified(effects[group]))
     )

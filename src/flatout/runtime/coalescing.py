@@ -9,8 +9,10 @@ no data, and unlike a hint it claims nothing about the addresses.
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_hip
 
 _STARTS_AT_LAST_AXIS = not triton.__version__.startswith("3.6.")
+_CAN_PERMUTE_POINTERS = not is_hip()  # AMD's compiler cannot, so there tiles go as they are.
 
 
 @triton.jit
@@ -49,6 +51,8 @@ def arranged(tile: tl.tensor, FASTEST: tl.constexpr) -> tl.tensor:
 
 @triton.constexpr_function
 def _permutation(rank: int, fastest: int) -> tuple[int, ...]:
+    if not _CAN_PERMUTE_POINTERS:
+        return tuple(range(rank))
     order = (fastest, *(axis for axis in range(rank) if axis != fastest))
     return order[::-1] if _STARTS_AT_LAST_AXIS else order
 

@@ -139,11 +139,12 @@ def _fixed_case(
             tolerance=_HIGHEST_TOLERANCE * _error_growth(workload),
         ),
         "torch loop": Candidate(loop(_step), tolerance=fp32),
-        "torchscript": Candidate(scripted, setup=True, tolerance=fp32),
         "compiled graph": Candidate(
             functools.partial(_compiled_graph, workload), setup=True, tolerance=tf32
         ),
     }
+    if hasattr(torch.jit, "script"):  # torch 2.16 has dropped it.
+        candidates["torchscript"] = Candidate(scripted, setup=True, tolerance=fp32)
     if workload.positive:
         candidates["fista.triton"] = Candidate(
             functools.partial(_fista_triton, workload),
