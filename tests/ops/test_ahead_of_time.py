@@ -28,6 +28,7 @@ def scan_long_rows_and_tall_columns():
 
 def scan_a_middle_dimension_with_indices():
     ops.cummax(torch.empty(2, 257, 5000), 1)
+    ops.cummin(half(2, 257, 5000), 1)
 
 
 def reduce_odd_rows():

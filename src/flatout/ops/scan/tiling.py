@@ -115,8 +115,8 @@ def _column_tiling(
     warps = 8 if thread_lanes <= 2 and width >= 64 else 4
     groups = min(max(32 * warps * thread_lanes // width, 1), length)
     items = 16 if is_aligned or is_costly else 32
-    if is_costly and thread_lanes > 2:  # Sixteen would not fit in registers.
-        items = 32 // thread_lanes
+    if is_costly and thread_lanes > 2:  # More would not fit in registers.
+        items = (16 if name in WITH_INDICES else 32) // thread_lanes
     elif thread_lanes == 4 and lane_count >= 2 * enough * width:
         items = 4  # With two programs to a multiprocessor, each hides the other's waits.
     tiling = Tiling(groups, min(items, length // groups), width, warps)
