@@ -76,7 +76,7 @@ class _LookUp(torch.autograd.Function):
 
 
 # `Function.apply` first prepares for functorch, which costs as much as a launch.
-_apply_look_up = super(torch.autograd.Function, _LookUp).apply  # type: ignore[misc]
+_apply_look_up = super(torch.autograd.Function, _LookUp).apply
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
