@@ -29,12 +29,13 @@ class Handle:
         self.param_lists: list[list[Tensor]] = []
         _optimizers[self.number] = optimizer
 
-    def step(self, groups: list[dict[str, Any]]) -> None:
+    def step(self, optimizer: Optimizer) -> None:
         params = [param for params in self.param_lists for param in params]
         values: list[Tensor] = []
         layout = []
         for index, name in _settings_in_the_graph(self.number):
-            setting = groups[index][name]
+            # Asked for the attribute, Dynamo would guard on every setting and all the state.
+            setting = optimizer.__dict__["param_groups"][index][name]
             shape = "tuple" if isinstance(setting, tuple | list) else "one"
             kinds = [_pack(name, item, values) for item in _items(setting)]
             layout.append(f"{index} {name} {shape} {' '.join(kinds)}")

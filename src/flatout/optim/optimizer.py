@@ -89,8 +89,7 @@ class Optimizer(torch.optim.Optimizer):
         """Take one step. `closure`, if given, first recomputes the loss, which is returned."""
         loss = None if closure is None else self._evaluate(closure)
         if torch.compiler.is_compiling():
-            # Asked for the attribute, Dynamo would guard on every setting and all the state.
-            self._handle.step(self.__dict__["param_groups"])
+            self._handle.step(self)
             return loss
         params_with_ecc = self._params_with_ecc()
         self._catch_up(params_with_ecc)

@@ -19,12 +19,15 @@ word, they could disagree on whether to go on waiting.
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_hip
 
 from flatout.ops.operators import combine
 from flatout.ops.scan.states import Operation
 from flatout.ops.tiles import GROUP, fold
 
 HEADER_WORDS = tl.constexpr(16)  # The contended counter gets a cache line to itself.
+# At the narrower scope, Triton 3.6 exchanges words by an instruction that AMD's cards lack.
+_SCOPE = tl.constexpr("sys" if is_hip() else "gpu")
 
 
 @triton.jit
@@ -98,13 +101,12 @@ def _words(board: tl.tuple, post: tl.tensor, lane: tl.tensor, dtype: tl.constexp
 @triton.jit
 def _post(words_ptr: tl.tensor, total: tl.tensor, stamp: tl.tensor) -> None:
     if total.dtype == tl.int64:
-        tl.atomic_xchg(
-            words_ptr + 1, stamp | (total >> 32).to(tl.uint32).to(tl.int64), sem="relaxed"
-        )
+        high = (total >> 32).to(tl.uint32)
+        tl.atomic_xchg(words_ptr + 1, stamp | high.to(tl.int64), sem="relaxed", scope=_SCOPE)
         low = total.to(tl.uint32)
     else:
         low = total.to(tl.uint32, bitcast=True)
-    tl.atomic_xchg(words_ptr, stamp | low.to(tl.int64), sem="relaxed")
+    tl.atomic_xchg(words_ptr, stamp | low.to(tl.int64), sem="relaxed", scope=_SCOPE)
 
 
 @triton.jit
