@@ -90,6 +90,7 @@ FAMILIES = [
 @pytest.mark.parametrize("family", FAMILIES)
 def test_no_kernel_strays_out_of_its_tensors(family):
     options = ["--error-exitcode=1", "--target-processes=application-only"]
+    options += ["--report-api-errors=no"]  # Triton 3.9 tries a setting that older drivers refuse.
     done = subprocess.run(
         ["compute-sanitizer", *options, sys.executable, __file__, family.__name__],
         # The allocator's cache would hide an access past the end of a tensor.

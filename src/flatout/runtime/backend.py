@@ -27,9 +27,16 @@ def backend(name: Backend) -> Iterator[None]:
             `"triton"` runs a kernel or raises. `"reference"` never runs one. Outside any block,
             the environment variable `FLATOUT_BACKEND` decides; it is read at the first call.
     """
+    import torch
+
     token = _override.set(_checked("backend", name))
     try:
-        yield
+        if name == "reference":
+            # On autograd's own threads, activation checkpointing would recompute with kernels.
+            with torch.autograd.set_multithreading_enabled(False):
+                yield
+        else:
+            yield
     finally:
         _override.reset(token)
 
