@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from triton.language.target_info import is_hip
 
-_STARTS_AT_LAST_AXIS = not triton.__version__.startswith("3.6.")
+IS_TRITON_3_6 = triton.__version__.startswith("3.6.")
 _CAN_PERMUTE_POINTERS = not is_hip()  # AMD's compiler cannot, so there tiles go as they are.
 
 
@@ -54,7 +54,7 @@ def _permutation(rank: int, fastest: int) -> tuple[int, ...]:
     if not _CAN_PERMUTE_POINTERS:
         return tuple(range(rank))
     order = (fastest, *(axis for axis in range(rank) if axis != fastest))
-    return order[::-1] if _STARTS_AT_LAST_AXIS else order
+    return order if IS_TRITON_3_6 else order[::-1]
 
 
 @triton.constexpr_function

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from flatout.ops.layout import Dim, Layout, count, pace, stages_that_fit
 from flatout.ops.scan.reference import WITH_INDICES
+from flatout.runtime.coalescing import IS_TRITON_3_6
 from flatout.runtime.device import device_facts
 from flatout.runtime.integers import ceil_div, next_power_of_2
 
@@ -116,7 +117,7 @@ def _column_tiling(
     groups = min(max(32 * warps * thread_lanes // width, 1), length)
     items = 16 if is_aligned or is_costly else 32
     if is_costly and thread_lanes > 2:  # More would not fit in registers.
-        items = (16 if name in WITH_INDICES else 32) // thread_lanes
+        items = (16 if name in WITH_INDICES and not IS_TRITON_3_6 else 32) // thread_lanes
     elif thread_lanes == 4 and lane_count >= 2 * enough * width:
         items = 4  # With two programs to a multiprocessor, each hides the other's waits.
     tiling = Tiling(groups, min(items, length // groups), width, warps)
