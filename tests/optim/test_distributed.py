@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 import flatout
 from flatout import optim
 from flatout.compat import heavyball
-from flatout.optim.engine.shards import add_over_shards
+from flatout.optim.executor.shards import add_over_shards
 from support.accuracy import relative_error
 from support.optim_contract import joined
 from support.ranks import run_on_ranks

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from flatout import optim
-from flatout.optim.engine import batch
-from flatout.optim.engine.fused import upload_as_arguments
+from flatout.optim.executor import batch
+from flatout.optim.executor.fused import upload_as_arguments
 from support.accuracy import relative_error
 from support.optim_contract import SHAPES, assert_identical, give_grads, joined, make_params, train
 

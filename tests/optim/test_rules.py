@@ -5,7 +5,7 @@ import torch
 
 from flatout import optim
 from flatout.optim import rules
-from flatout.optim.engine.stages import Stage
+from flatout.optim.executor.stages import Stage
 from support.accuracy import relative_error
 from support.optim_contract import give_grads, joined, make_params, train
 

@@ -11,7 +11,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
-from flatout.optim.engine.plan import check_alone
+from flatout.optim.executor.plan import check_alone
 from flatout.runtime.backend import backend, current_backend
 
 if TYPE_CHECKING:

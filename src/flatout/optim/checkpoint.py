@@ -8,16 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flatout.optim.engine.access import PARAM, StateDict
-from flatout.optim.engine.formats import (
+from flatout.optim.compiler.program import Program
+from flatout.optim.compiler.tracing import STEP
+from flatout.optim.executor.formats import (
     CORRECTION,
+    PARAM,
     SCALE,
     BlockScaled,
     Corrected,
+    StateDict,
     found_format,
 )
-from flatout.optim.engine.program import Program
-from flatout.optim.engine.shards import (
+from flatout.optim.executor.shards import (
     cut_like,
     is_sharded,
     local,
@@ -25,9 +27,8 @@ from flatout.optim.engine.shards import (
     whole,
     without_int16,
 )
-from flatout.optim.engine.state import complete_state, part_shape, spread_state
-from flatout.optim.engine.tracing import STEP
-from flatout.optim.engine.watch import StateTensor
+from flatout.optim.executor.state import complete_state, part_shape, spread_state
+from flatout.optim.executor.watch import StateTensor
 from flatout.optim.labels import ABSOLUTE_Z, LABEL, unlabelled
 from flatout.optim.rules.descent import no_offset
 from flatout.optim.saved_scales import CODE_DTYPES, load_scales, with_saved_scales

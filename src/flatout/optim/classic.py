@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from flatout.optim import rules
-from flatout.optim.engine.state import complete_state
-from flatout.optim.engine.tracing import STEP, Rule
+from flatout.optim.compiler.tracing import STEP, Rule
+from flatout.optim.executor.state import complete_state
 from flatout.optim.optimizer import Optimizer
 from flatout.optim.options import Betas, Options, check_betas, check_hyper, check_options
 from flatout.optim.rules.descent import decay_unless_decoupled

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flatout.optim.engine import access
-from flatout.optim.engine.access import PARAM
-from flatout.optim.engine.formats import CORRECTION
-from flatout.optim.engine.shards import local
+from flatout.optim.executor import formats
+from flatout.optim.executor.formats import CORRECTION, PARAM
+from flatout.optim.executor.shards import local
 from flatout.runtime.precision import working_dtype
 
 
@@ -46,7 +45,7 @@ class Corrections:
         param.data = exact.to(dtype)
         param.grad = None if grad is None else grad.to(dtype)
         self.waiting[param] = torch.zeros_like(param, dtype=correction)
-        access.write(param, {PARAM + CORRECTION: self.waiting[param]}, PARAM, exact)
+        formats.write(param, {PARAM + CORRECTION: self.waiting[param]}, PARAM, exact)
         self._checksums[param] = _checksum(param)
 
     def release(self) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ which every optimizer computes, is saved as `(value, label)`.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from flatout.optim.engine.access import StateDict
+from flatout.optim.executor.formats import StateDict
 from flatout.optim.saved_scales import block_scaled
 
 LABEL = "flatout_label"  # Where `unlabelled` puts it.

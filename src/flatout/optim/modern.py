@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from flatout.optim import rules
-from flatout.optim.engine.tracing import Rule
+from flatout.optim.compiler.tracing import Rule
 from flatout.optim.modes import ScheduleFreeModes, SwappingModes
 from flatout.optim.optimizer import Optimizer
 from flatout.optim.options import Betas, Options, check_betas, check_hyper, check_options

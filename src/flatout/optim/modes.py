@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from flatout.optim.engine.access import PARAM
+from flatout.optim.executor.formats import PARAM
 from flatout.optim.optimizer import Optimizer
 
 

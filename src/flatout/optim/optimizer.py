@@ -15,17 +15,16 @@ from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global
 
 from flatout.optim import checkpoint, labels, options
 from flatout.optim.backward import BackwardHooks
+from flatout.optim.compiler.tracing import Rule, Step
+from flatout.optim.compiler.values import Value
 from flatout.optim.compiling import Handle
 from flatout.optim.corrections import Corrections
-from flatout.optim.engine import access
-from flatout.optim.engine.access import PARAM
-from flatout.optim.engine.formats import CORRECTION, ECC_FORMATS
-from flatout.optim.engine.members import GradOf, own_grad
-from flatout.optim.engine.plan import check_alone
-from flatout.optim.engine.shards import is_fsdp1_piece, is_sharded, local
-from flatout.optim.engine.stepper import Stepper
-from flatout.optim.engine.tracing import Rule, Step
-from flatout.optim.engine.values import Value
+from flatout.optim.executor import formats
+from flatout.optim.executor.formats import CORRECTION, ECC_FORMATS, PARAM
+from flatout.optim.executor.members import GradOf, own_grad
+from flatout.optim.executor.plan import check_alone
+from flatout.optim.executor.shards import is_fsdp1_piece, is_sharded, local
+from flatout.optim.executor.stepper import Stepper
 from flatout.optim.rules import CLIPPINGS, chain, descend, identity, moments
 from flatout.optim.rules.compose import parts_of
 from flatout.optim.rules.options import average_weights, caution, prepare_gradient, schedules
@@ -371,11 +370,11 @@ class Optimizer(torch.optim.Optimizer):
 
     def _read(self, param: Tensor, name: str) -> Tensor:
         self._release_corrections()
-        return access.read(self._present_tensor(param), self.state[param], name)
+        return formats.read(self._present_tensor(param), self.state[param], name)
 
     def _write(self, param: Tensor, name: str, values: Tensor) -> None:
         self._release_corrections()
-        access.write(self._present_tensor(param), self.state[param], name, values)
+        formats.write(self._present_tensor(param), self.state[param], name, values)
         if name == PARAM:
             torch._C._increment_version([param])
             self._corrections.accept([param])

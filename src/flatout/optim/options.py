@@ -7,8 +7,8 @@ import numpy
 import torch
 from torch import Tensor
 
-from flatout.optim.engine.formats import check_storage
-from flatout.optim.engine.tracing import Rule
+from flatout.optim.compiler.tracing import Rule
+from flatout.optim.executor.formats import check_storage
 from flatout.runtime.checks import check_choice, check_integer, check_number
 
 Betas = tuple[float | Tensor, float | Tensor]

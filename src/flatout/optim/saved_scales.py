@@ -10,9 +10,8 @@ import math
 import torch
 from torch import Tensor
 
-from flatout.optim.engine.access import StateDict
-from flatout.optim.engine.formats import SCALE, SCALE_SPAN, BlockScaled
-from flatout.optim.engine.shards import has_whole_rows, local, spread_like
+from flatout.optim.executor.formats import SCALE, SCALE_SPAN, BlockScaled, StateDict
+from flatout.optim.executor.shards import has_whole_rows, local, spread_like
 
 CODE_DTYPES = (torch.int8, torch.uint8)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from flatout.optim.engine.shards import local
+from flatout.optim.executor.shards import local
 
 
 def unscale_grads(params: Iterable[Tensor], scale: Tensor) -> None:

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from flatout.optim import Optimizer, rules
-from flatout.optim.engine.members import GradOf, own_grad
-from flatout.optim.engine.stages import Stack, Stage
-from flatout.optim.engine.tracing import STEP
+from flatout.optim.compiler.tracing import STEP
+from flatout.optim.executor.members import GradOf, own_grad
+from flatout.optim.executor.stages import Stack, Stage
 from flatout.optim.modern import check_family_settings
 from flatout.optim.options import check_hyper
 from flatout.optim.rules import Rule, Step, Value

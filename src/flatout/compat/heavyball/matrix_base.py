@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from flatout.compat.heavyball.base import Preset
 from flatout.optim import rules
-from flatout.optim.engine.stages import Stack, Stage
+from flatout.optim.executor.stages import Stack, Stage
 from flatout.optim.matrix.base import MatrixOptimizer
 from flatout.optim.matrix.owners import Owning
 

@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 from flatout.compat.heavyball.elementwise import fixed_laprop
 from flatout.compat.heavyball.matrix_base import MatrixPreset
 from flatout.optim import rules
-from flatout.optim.engine.stages import Stack, Stage
+from flatout.optim.executor.stages import Stack, Stage
 from flatout.optim.matrix.orthogonal_rules import (
     check_orthogonal_group,
     is_matrix,

@@ -9,8 +9,8 @@ from torch.optim.optimizer import ParamsT
 
 from flatout.compat.heavyball.base import Preset
 from flatout.compat.heavyball.matrix_base import MatrixPreset
-from flatout.optim.engine.members import GradOf, own_grad
-from flatout.optim.engine.shards import add_over_shards, local_like, sharding_of
+from flatout.optim.executor.members import GradOf, own_grad
+from flatout.optim.executor.shards import add_over_shards, local_like, sharding_of
 from flatout.optim.matrix.fitting import Fitting
 from flatout.optim.matrix.low_rank_stage import LowRankStage
 from flatout.optim.matrix.psgd_rules import (

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from flatout.optim.engine.shards import is_fsdp1_piece
+from flatout.optim.executor.shards import is_fsdp1_piece
 from flatout.optim.matrix.owners import STEPPED, Owning
 from flatout.optim.options import check_hyper, check_options
 from flatout.optim.rules import Rule, Step, Value

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flatout.optim.engine.members import GradOf, own_grad
-from flatout.optim.engine.noise import parameter_seed
+from flatout.optim.executor.members import GradOf, own_grad
+from flatout.optim.executor.noise import parameter_seed
 from flatout.optim.matrix import hessian
 from flatout.optim.matrix.base import MatrixOptimizer
 from flatout.optim.matrix.probes import Draws, normal

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flatout.optim.engine.stages import Stack, Stage
+from flatout.optim.executor.stages import Stack, Stage
 from flatout.optim.matrix import probes
 from flatout.optim.matrix.low_rank import LowRank
 from flatout.optim.matrix.preconditioner import Group, advance, check_state

@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from flatout.optim import rules
 from flatout.optim.checkpoint import VERSION_KEY
-from flatout.optim.engine.tracing import STEP
+from flatout.optim.compiler.tracing import STEP
 from flatout.optim.matrix.base import MatrixOptimizer
 from flatout.optim.matrix.newton_schulz import COEFFICIENT_SETS, Coefficients
 from flatout.optim.matrix.orthogonal_rules import (

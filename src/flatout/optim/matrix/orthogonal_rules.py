@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flatout.optim.engine.stages import Stack
+from flatout.optim.executor.stages import Stack
 from flatout.optim.matrix.blocks import matrix_shape
 from flatout.optim.matrix.newton_schulz import polar_factor, schedule
 from flatout.optim.matrix.workspace import MatrixStage, replay

@@ -11,11 +11,10 @@ from torch import Tensor
 
 from flatout.optim import checkpoint
 from flatout.optim.backward import BackwardHooks
-from flatout.optim.engine.access import PARAM
-from flatout.optim.engine.formats import CORRECTION
-from flatout.optim.engine.members import GradOf, own_grad
-from flatout.optim.engine.shards import is_sharded, local, local_like
-from flatout.optim.engine.tracing import STEP
+from flatout.optim.compiler.tracing import STEP
+from flatout.optim.executor.formats import CORRECTION, PARAM
+from flatout.optim.executor.members import GradOf, own_grad
+from flatout.optim.executor.shards import is_sharded, local, local_like
 from flatout.optim.matrix import exchange
 from flatout.optim.matrix.blocks import matrix_shape
 from flatout.optim.optimizer import Optimizer

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from flatout.optim.engine.stages import Stack
+from flatout.optim.executor.stages import Stack
 from flatout.optim.matrix.blocks import Region, Shape
 from flatout.optim.matrix.schedules import Probability, advanced
 from flatout.optim.matrix.workspace import MatrixStage

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from flatout.optim.engine.kernels import FIRST_MIXER, SECOND_MIXER, STEP_STRIDE, mix
+from flatout.optim.compiler.kernels import FIRST_MIXER, SECOND_MIXER, STEP_STRIDE, mix
 
 
 @triton.jit

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from flatout.optim.engine.noise import step_keys, top_bits
-from flatout.optim.engine.stages import Stack
+from flatout.optim.executor.noise import step_keys, top_bits
+from flatout.optim.executor.stages import Stack
 from flatout.runtime.backend import use_kernel
 from flatout.runtime.integers import ceil_div
 from flatout.runtime.launch import Launch

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from flatout.optim import rules
-from flatout.optim.engine.stages import Stage
+from flatout.optim.executor.stages import Stage
 from flatout.optim.matrix.kronecker import MEMORY_SAVE_MODES
 from flatout.optim.matrix.psgd_stages import Kronecker, KroneckerRotation
 from flatout.optim.matrix.soap_rules import in_eigenbasis

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from flatout.optim.engine.stages import Stack
+from flatout.optim.executor.stages import Stack
 from flatout.optim.matrix import axes, eigenbases, kronecker, probes
 from flatout.optim.matrix.blocks import Region, Shape, regions
 from flatout.optim.matrix.factorizations import eigenbasis

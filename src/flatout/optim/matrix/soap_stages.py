@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from flatout.optim.engine.stages import Stack
+from flatout.optim.executor.stages import Stack
 from flatout.optim.matrix import axes, eigenbases, probes
 from flatout.optim.matrix.blocks import Region, Shape, regions
 from flatout.optim.matrix.eigenbases import ByAxis

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flatout.optim.engine.stages import Stack, Stage
+from flatout.optim.executor.stages import Stack, Stage
 from flatout.runtime.backend import use_kernel
 from flatout.runtime.device import is_capturing, stream_id
 from flatout.runtime.graphs import Replay, capture

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from flatout.optim.classic import AdamW
-from flatout.optim.engine.shards import add_over_shards, local, local_like, sharding_of
+from flatout.optim.executor.shards import add_over_shards, local, local_like, sharding_of
 from flatout.runtime.checks import check_choice, check_number
 from flatout.runtime.faults import raise_pending_fault
 

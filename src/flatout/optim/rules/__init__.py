@@ -9,8 +9,8 @@ once, and runs it as a fused kernel on a GPU and as PyTorch calls elsewhere.
     optimizer = optim.Optimizer(params, signum, lr=1e-4, beta=0.9)
 """
 
-from flatout.optim.engine.tracing import Rule, State, Step
-from flatout.optim.engine.values import (
+from flatout.optim.compiler.tracing import Rule, State, Step
+from flatout.optim.compiler.values import (
     Value,
     clamp,
     exp,

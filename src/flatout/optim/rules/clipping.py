@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from types import MappingProxyType
 
-from flatout.optim.engine.tracing import Rule, Step
-from flatout.optim.engine.values import (
+from flatout.optim.compiler.tracing import Rule, Step
+from flatout.optim.compiler.values import (
     Value,
     clamp,
     log,

@@ -6,8 +6,18 @@ By default they store raw averages and add eps to the root, as `torch.optim` doe
 
 import math
 
-from flatout.optim.engine.tracing import Step
-from flatout.optim.engine.values import Value, clamp, exp, log, maximum, minimum, sign, sqrt, where
+from flatout.optim.compiler.tracing import Step
+from flatout.optim.compiler.values import (
+    Value,
+    clamp,
+    exp,
+    log,
+    maximum,
+    minimum,
+    sign,
+    sqrt,
+    where,
+)
 
 _SLOW_LIMIT = 3  # For gradients of a steady size, a mean is at most one root mean square.
 

@@ -17,7 +17,7 @@ from flatout.bench.case import Candidate, Case, Work
 from flatout.bench.suites.optimizer.contest import Make, Peers, Problem, make_heavyball, updates
 from flatout.bench.suites.optimizer.workloads import make_inputs
 from flatout.compat import heavyball as compat
-from flatout.optim.engine.formats import ECC_FORMATS, SCALE_SPAN
+from flatout.optim.executor.formats import ECC_FORMATS, SCALE_SPAN
 from flatout.runtime.backend import backend
 
 # How many tensors of the parameter's size each optimizer keeps.

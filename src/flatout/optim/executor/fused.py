@@ -12,17 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flatout.optim.engine import kernels
-from flatout.optim.engine.graph import Node
-from flatout.optim.engine.members import Gradients
-from flatout.optim.engine.program import Buffer, Program
-from flatout.optim.engine.runner import Operands, Scalar
-from flatout.optim.engine.source import given_scalars, pass_source, scalar_source, writer_source
-from flatout.optim.engine.table import Column, Columns, fill_table
-from flatout.optim.engine.tiles import lanes_for
+from flatout.optim.compiler import kernels
+from flatout.optim.compiler.graph import Node
+from flatout.optim.compiler.program import Buffer, Program
+from flatout.optim.compiler.source import given_scalars, pass_source, scalar_source, writer_source
+from flatout.optim.executor.members import Gradients
+from flatout.optim.executor.runner import Operands, Scalar
+from flatout.optim.executor.table import Column, Columns, fill_table
+from flatout.optim.executor.tiles import lanes_for
 from flatout.runtime.device import is_capturing
 from flatout.runtime.integers import ceil_div
-from flatout.runtime.launch import Launch, PlannedLaunch
+from flatout.runtime.launch import Launch
 
 _WORDS_PER_LAUNCH = 128
 
@@ -87,7 +87,7 @@ class FusedRunner:
             source = scalar_source(
                 self._program, self._columns, index, pointed, collected=collected is not None
             )
-            self._launches[key] = PlannedLaunch(
+            self._launches[key] = Launch(
                 _define(source, "optimizer_scalars"),
                 (len(self._operands.lengths),),
                 num_warps=8 if index and self._program.rounds[index - 1].sums else 1,
@@ -111,7 +111,7 @@ class FusedRunner:
             if any(stack.data_ptr() % 16 for stack in stacks):
                 lanes = 1
             source = pass_source(self._program, self._columns, index, grad_dtype, lanes)
-            self._launches[key] = PlannedLaunch(
+            self._launches[key] = Launch(
                 _define(source, "optimizer_pass"), (self._blocks,), num_warps=self._tile.warps
             )
         self._launches[key].run((self._table, self._owners, self._partials, *stacks))

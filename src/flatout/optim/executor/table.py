@@ -7,9 +7,9 @@ import numpy
 import torch
 from torch import Tensor
 
-from flatout.optim.engine.program import Program
-from flatout.optim.engine.runner import Operands
-from flatout.optim.engine.tiles import choose_tile
+from flatout.optim.compiler.program import Program
+from flatout.optim.executor.runner import Operands
+from flatout.optim.executor.tiles import choose_tile
 from flatout.runtime.integers import ceil_div, round_up
 
 

@@ -11,12 +11,9 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from flatout.optim.engine import graph
-from flatout.optim.engine.access import PARAM
-from flatout.optim.engine.formats import Format, Kind, Plain, choose_format
-from flatout.optim.engine.graph import Node
-from flatout.optim.engine.stages import Stage
-from flatout.optim.engine.values import (
+from flatout.optim.compiler import graph
+from flatout.optim.compiler.graph import Node
+from flatout.optim.compiler.values import (
     NUMEL,
     Operand,
     Value,
@@ -25,6 +22,8 @@ from flatout.optim.engine.values import (
     sum_of,
     where,
 )
+from flatout.optim.executor.formats import PARAM, Format, Kind, Plain, choose_format
+from flatout.optim.executor.stages import Stage
 from flatout.runtime.checks import check_choice
 
 Settings = Mapping[str, Any]

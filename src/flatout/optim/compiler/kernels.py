@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from flatout.optim.engine import formats, members, noise, table
+from flatout.optim.executor import formats, members, noise, table
 from flatout.runtime.kernel_helpers import INTERPRETING, narrow
 
 LIVE_LENGTH = tl.constexpr(table.Column.LIVE_LENGTH.value)

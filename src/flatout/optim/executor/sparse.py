@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flatout.optim.engine.access import PARAM
-from flatout.optim.engine.plan import Entry, Plan
-from flatout.optim.engine.state import complete_state
-from flatout.optim.engine.tracing import Settings
-from flatout.optim.engine.watch import States
+from flatout.optim.compiler.tracing import Settings
+from flatout.optim.executor.formats import PARAM
+from flatout.optim.executor.plan import Entry, Plan
+from flatout.optim.executor.state import complete_state
+from flatout.optim.executor.watch import States
 
 # With any of these, a row without a gradient still moves, or counts towards the others' update.
 _REACH_ALL_ROWS = (

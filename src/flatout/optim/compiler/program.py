@@ -12,8 +12,8 @@ import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from flatout.optim.engine.graph import Node, in_order
-from flatout.optim.engine.tracing import Call, ScalarSlot, Slot, Trace
+from flatout.optim.compiler.graph import Node, in_order
+from flatout.optim.compiler.tracing import Call, ScalarSlot, Slot, Trace
 
 # A stage's input buffer is known by its call and position, and its output by its node.
 Buffer = tuple[Call, int] | Node

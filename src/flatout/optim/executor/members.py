@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 
-from flatout.optim.engine.access import PARAM, StateDict
-from flatout.optim.engine.layout import Strides, with_strides
-from flatout.optim.engine.program import Program
-from flatout.optim.engine.shards import is_sharded, local, local_like
-from flatout.optim.engine.watch import watch_tensor
+from flatout.optim.compiler.program import Program
+from flatout.optim.executor.formats import PARAM, StateDict
+from flatout.optim.executor.layout import Strides, with_strides
+from flatout.optim.executor.shards import is_sharded, local, local_like
+from flatout.optim.executor.watch import watch_tensor
 
 GradOf = Callable[[Tensor], Tensor | None]
 

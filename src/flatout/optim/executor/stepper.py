@@ -10,13 +10,13 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from flatout.optim.engine.members import GradOf, own_grad
-from flatout.optim.engine.plan import Entry, Plan, Programs, check_alone, check_steppable
-from flatout.optim.engine.sparse import Rows, touches_only_given_rows
-from flatout.optim.engine.totals import run_plans
-from flatout.optim.engine.tracing import Settings, Step
-from flatout.optim.engine.values import Value
-from flatout.optim.engine.watch import States
+from flatout.optim.compiler.tracing import Settings, Step
+from flatout.optim.compiler.values import Value
+from flatout.optim.executor.members import GradOf, own_grad
+from flatout.optim.executor.plan import Entry, Plan, Programs, check_alone, check_steppable
+from flatout.optim.executor.sparse import Rows, touches_only_given_rows
+from flatout.optim.executor.totals import run_plans
+from flatout.optim.executor.watch import States
 
 
 class Owner(Protocol):

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flatout.optim.engine.access import read, write
-from flatout.optim.engine.formats import Part, found_format
-from flatout.optim.engine.watch import watch_tensor
+from flatout.optim.executor.formats import Part, found_format, read, write
+from flatout.optim.executor.watch import watch_tensor
 from flatout.runtime.precision import working_dtype
 
 _STACK_ELEMENTS = 2**26

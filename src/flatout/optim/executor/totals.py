@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from flatout.optim.engine.batch import Run
-from flatout.optim.engine.plan import Plan
-from flatout.optim.engine.program import Program
+from flatout.optim.compiler.program import Program
+from flatout.optim.executor.batch import Run
+from flatout.optim.executor.plan import Plan
 from flatout.runtime.precision import wide_dtype
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numbers
 from collections.abc import Callable
 
-from flatout.optim.engine import graph
-from flatout.optim.engine.graph import Node
+from flatout.optim.compiler import graph
+from flatout.optim.compiler.graph import Node
 
 
 def _operator(op: str, *, swapped: bool = False) -> Callable[[Value, Operand], Value]:

@@ -11,13 +11,13 @@ from collections.abc import Collection, Iterable
 
 import torch
 
-from flatout.optim.engine import graph
-from flatout.optim.engine.formats import BlockScaled, Corrected, Plain
-from flatout.optim.engine.graph import Node
-from flatout.optim.engine.noise import draw_multiplier
-from flatout.optim.engine.program import Program, Round
-from flatout.optim.engine.table import Columns
-from flatout.optim.engine.tracing import STEP, Slot
+from flatout.optim.compiler import graph
+from flatout.optim.compiler.graph import Node
+from flatout.optim.compiler.program import Program, Round
+from flatout.optim.compiler.tracing import STEP, Slot
+from flatout.optim.executor.formats import BlockScaled, Corrected, Plain
+from flatout.optim.executor.noise import draw_multiplier
+from flatout.optim.executor.table import Columns
 
 _EXPRESSIONS = {
     "add": "{} + {}",

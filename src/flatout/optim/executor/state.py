@@ -5,12 +5,20 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from flatout.optim.engine.access import PARAM, StateDict, encode_into, read
-from flatout.optim.engine.formats import CORRECTION, SCALE, Part, found_format
-from flatout.optim.engine.layout import Strides, has_strides, walking_strides, with_strides
-from flatout.optim.engine.program import Program
-from flatout.optim.engine.shards import is_sharded, local, spread_like, whole
-from flatout.optim.engine.tracing import STEP, ScalarSlot, Slot
+from flatout.optim.compiler.program import Program
+from flatout.optim.compiler.tracing import STEP, ScalarSlot, Slot
+from flatout.optim.executor.formats import (
+    CORRECTION,
+    PARAM,
+    SCALE,
+    Part,
+    StateDict,
+    encode_into,
+    found_format,
+    read,
+)
+from flatout.optim.executor.layout import Strides, has_strides, walking_strides, with_strides
+from flatout.optim.executor.shards import is_sharded, local, spread_like, whole
 from flatout.runtime.device import is_capturing
 from flatout.runtime.integers import ceil_div
 from flatout.runtime.precision import wide_dtype

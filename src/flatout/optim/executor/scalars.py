@@ -10,11 +10,11 @@ import numpy
 import torch
 from torch import Tensor
 
-from flatout.optim.engine import graph
-from flatout.optim.engine.graph import Node
-from flatout.optim.engine.instructions import sign
-from flatout.optim.engine.program import Program
-from flatout.optim.engine.runner import Operands, Scalar
+from flatout.optim.compiler import graph
+from flatout.optim.compiler.graph import Node
+from flatout.optim.compiler.instructions import sign
+from flatout.optim.compiler.program import Program
+from flatout.optim.executor.runner import Operands, Scalar
 from flatout.runtime.precision import wide_dtype
 
 _OPERATORS: dict[str, Callable[..., Any]] = {

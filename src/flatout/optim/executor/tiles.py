@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from flatout.optim.engine.formats import BlockScaled, Corrected
-from flatout.optim.engine.program import Program
+from flatout.optim.compiler.program import Program
+from flatout.optim.executor.formats import BlockScaled, Corrected
 
 _LIGHT_OPERATIONS = 16  # AdamW has 13, and NAdam 17.
 

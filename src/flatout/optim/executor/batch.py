@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flatout.optim.engine.access import PARAM
-from flatout.optim.engine.graph import Node
-from flatout.optim.engine.layout import has_strides, with_strides
-from flatout.optim.engine.members import GradOf, Member, Roster
-from flatout.optim.engine.program import Buffer, Program, Round
-from flatout.optim.engine.reference import ReferenceRunner
-from flatout.optim.engine.runner import Operands, Runner, Scalar
-from flatout.optim.engine.shards import add_over_shards, first_element, local, sharding_of
-from flatout.optim.engine.stages import Stack
-from flatout.optim.engine.tracing import Call, Settings
+from flatout.optim.compiler.graph import Node
+from flatout.optim.compiler.program import Buffer, Program, Round
+from flatout.optim.compiler.tracing import Call, Settings
+from flatout.optim.executor.formats import PARAM
+from flatout.optim.executor.layout import has_strides, with_strides
+from flatout.optim.executor.members import GradOf, Member, Roster
+from flatout.optim.executor.reference import ReferenceRunner
+from flatout.optim.executor.runner import Operands, Runner, Scalar
+from flatout.optim.executor.shards import add_over_shards, first_element, local, sharding_of
+from flatout.optim.executor.stages import Stack
 from flatout.runtime.backend import use_kernel
 from flatout.runtime.precision import wide_dtype
 
@@ -172,6 +172,6 @@ def _operands(
 def _runner_type(param: Tensor) -> type[Runner]:
     if not use_kernel(param):
         return ReferenceRunner
-    from flatout.optim.engine.fused import FusedRunner
+    from flatout.optim.executor.fused import FusedRunner
 
     return FusedRunner

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from flatout.optim.engine.access import PARAM
-from flatout.optim.engine.batch import Batch
-from flatout.optim.engine.members import GradOf, Member, check_grad
-from flatout.optim.engine.noise import parameter_seed
-from flatout.optim.engine.program import Program
-from flatout.optim.engine.shards import is_fsdp1_piece, is_sharded, local, sharding_of
-from flatout.optim.engine.state import complete_state, strides_for
-from flatout.optim.engine.tracing import STEP, Rule, Settings, trace
-from flatout.optim.engine.watch import States, StateTensor
+from flatout.optim.compiler.program import Program
+from flatout.optim.compiler.tracing import STEP, Rule, Settings, trace
+from flatout.optim.executor.batch import Batch
+from flatout.optim.executor.formats import PARAM
+from flatout.optim.executor.members import GradOf, Member, check_grad
+from flatout.optim.executor.noise import parameter_seed
+from flatout.optim.executor.shards import is_fsdp1_piece, is_sharded, local, sharding_of
+from flatout.optim.executor.state import complete_state, strides_for
+from flatout.optim.executor.watch import States, StateTensor
 from flatout.runtime.backend import current_backend, use_kernel
 from flatout.runtime.checks import FLOATS, check_tensor
 from flatout.runtime.integers import ceil_div

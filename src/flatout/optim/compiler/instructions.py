@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from flatout.optim.engine import graph
-from flatout.optim.engine.graph import Node
-from flatout.optim.engine.program import Round
+from flatout.optim.compiler import graph
+from flatout.optim.compiler.graph import Node
+from flatout.optim.compiler.program import Round
 
 # The key under which a pass's values hold how many elements it is working on.
 LENGTH = graph.node("length")

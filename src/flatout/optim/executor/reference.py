@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from flatout.optim.engine import graph, noise
-from flatout.optim.engine.graph import Node
-from flatout.optim.engine.instructions import LENGTH, Instruction, execute, instructions_for
-from flatout.optim.engine.layout import flat
-from flatout.optim.engine.members import Gradients
-from flatout.optim.engine.program import Buffer, Program, Round
-from flatout.optim.engine.runner import Operands, Scalar
-from flatout.optim.engine.scalars import DeviceScalars, HostScalars
-from flatout.optim.engine.tracing import STEP
+from flatout.optim.compiler import graph
+from flatout.optim.compiler.graph import Node
+from flatout.optim.compiler.instructions import LENGTH, Instruction, execute, instructions_for
+from flatout.optim.compiler.program import Buffer, Program, Round
+from flatout.optim.compiler.tracing import STEP
+from flatout.optim.executor import noise
+from flatout.optim.executor.layout import flat
+from flatout.optim.executor.members import Gradients
+from flatout.optim.executor.runner import Operands, Scalar
+from flatout.optim.executor.scalars import DeviceScalars, HostScalars
 from flatout.runtime.integers import ceil_div
 from flatout.runtime.precision import wide_dtype, working_dtype
 

@@ -7,9 +7,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from flatout.optim.engine.graph import Node
-from flatout.optim.engine.members import Gradients
-from flatout.optim.engine.program import Buffer, Program
+from flatout.optim.compiler.graph import Node
+from flatout.optim.compiler.program import Buffer, Program
+from flatout.optim.executor.members import Gradients
 
 Scalar = float | Tensor
 

@@ -1,0 +1,1 @@
+"""Turns an update rule into passes over memory, and those into Triton source."""
