@@ -5,7 +5,7 @@ import flatout
 from flatout.bench import diagnosis
 from flatout.bench.spot_checks import SPOT_CHECKS
 from flatout.runtime.backend import why_no_kernels
-from flatout.runtime.launch import Launch, PlannedLaunch
+from flatout.runtime.launch import Launch
 from support.ahead_of_time import CARDS
 from support.command import run_flatout
 
@@ -23,7 +23,7 @@ def test_doctor_names_each_features_path_and_checks_its_kernels(capsys):
 def idle_kernels(monkeypatch):
     """Kernels do nothing, so their results are NaN, with which deterministic mode fills memory."""
     monkeypatch.setattr(Launch, "__call__", lambda *_, **__: None)
-    monkeypatch.setattr(PlannedLaunch, "run", lambda *_, **__: None)
+    monkeypatch.setattr(Launch, "run", lambda *_, **__: None)
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(False)

@@ -4,7 +4,7 @@ from flatout.ops import shortcuts
 from flatout.ops.indexing import api as indexing
 from flatout.ops.sampling import api as sampling
 from flatout.ops.scan import api as scan
-from flatout.runtime.launch import Launch, PlannedLaunch
+from flatout.runtime.launch import Launch
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def launches(monkeypatch):
         launch(*tensors, *values)
 
     monkeypatch.setattr(Launch, "__call__", recorded)
-    monkeypatch.setattr(PlannedLaunch, "run", run_unplanned)
+    monkeypatch.setattr(Launch, "run", run_unplanned)
     return names
 
 

@@ -9,7 +9,7 @@ import triton.language as tl
 from flatout.runtime.graphs import Replay, capture
 from flatout.runtime.integers import ceil_div
 from flatout.runtime.kernel_helpers import narrow
-from flatout.runtime.launch import Launch, PlannedLaunch
+from flatout.runtime.launch import Launch
 
 
 @triton.jit
@@ -45,7 +45,7 @@ def test_one_launch_serves_every_dtype_alignment_and_length(device):
 
 
 def test_a_planned_launch_follows_addresses_and_alignment(device):
-    launch = PlannedLaunch(scale_kernel, (1,), length=1024)
+    launch = Launch(scale_kernel, (1,), length=1024)
     storage = torch.randn(1100, device=device)
     for start, factor in [(0, 2.0), (4, 3.0), (1, 4.0), (8, 5.0)]:
         source, target = storage[start : start + 1024], torch.zeros(1024, device=device)
@@ -75,8 +75,8 @@ def loaded_kernels(monkeypatch):
 
     monkeypatch.setattr("flatout.runtime.launch.interpreting", lambda: False)
     monkeypatch.setattr(Launch, "compile", compile_anew)
-    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: -1, raising=False)
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, raising=False)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: -1)
+    monkeypatch.setattr("flatout.runtime.private.raw_stream", lambda _: 0)
     return alive
 
 

@@ -9,7 +9,7 @@ from torch._library.effects import EffectType
 from flatout.embedding import collectives
 from flatout.runtime.backend import use_kernel
 from flatout.runtime.integers import ceil_div, next_power_of_2
-from flatout.runtime.launch import PlannedLaunch
+from flatout.runtime.launch import Launch
 
 # Stored sketches depend on these. Each hash takes high bits of a product with an odd number.
 MULTIPLIERS = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x369DEA0F31A53F85)
@@ -122,8 +122,8 @@ def _hash(ids: Tensor, width: int) -> Tensor:
 
 
 @functools.lru_cache(maxsize=1024)
-def _launch(width: int, limit: int, ignored: int, *_: object) -> PlannedLaunch:
+def _launch(width: int, limit: int, ignored: int, *_: object) -> Launch:
     from flatout.embedding.kernels.frequency import count_ids_kernel
 
     sizes = {"width": width, "limit": limit, "ignored": ignored}
-    return PlannedLaunch(count_ids_kernel, **sizes, MULTIPLIERS=MULTIPLIERS, BLOCK=_BLOCK)
+    return Launch(count_ids_kernel, **sizes, MULTIPLIERS=MULTIPLIERS, BLOCK=_BLOCK)

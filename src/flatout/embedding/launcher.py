@@ -17,7 +17,7 @@ from flatout.embedding.stage import Operands, Region, Sorted, Stage
 from flatout.runtime.device import device_facts, is_capturing
 from flatout.runtime.faults import fault_log
 from flatout.runtime.integers import ceil_div, round_up
-from flatout.runtime.launch import PlannedLaunch
+from flatout.runtime.launch import Launch
 
 _KIND = operator.attrgetter("dtype", "device")
 _ABSENT = (None,) * 4  # The update kernel has places for four cores.
@@ -47,7 +47,7 @@ class Update:
         last_row: tuple[int, int] = (1, 1),
     ) -> None:
         self._new_launch = functools.partial(
-            PlannedLaunch,
+            Launch,
             update_kernel,
             (sum(ceil_div(size, tiles.UPDATE_BLOCK) for size in sizes),),
             sizes=sizes,
@@ -58,7 +58,7 @@ class Update:
             BLOCK=tiles.UPDATE_BLOCK,
             num_warps=8,
         )
-        self._launches: dict[tuple[Any, ...], PlannedLaunch] = {}
+        self._launches: dict[tuple[Any, ...], Launch] = {}
 
     def write(self, header: Tensor, sums: Tensor, gradients: Sequence[Tensor]) -> None:
         self.step(sums, gradients, (), Step("", 0.0, 0.0, header, None))
@@ -202,8 +202,8 @@ def pending_fault(device: torch.device) -> Tensor:
 
 
 @functools.cache
-def _pending_fault_launch(_device: torch.device) -> PlannedLaunch:
-    return PlannedLaunch(pending_fault_kernel, num_warps=1)
+def _pending_fault_launch(_device: torch.device) -> Launch:
+    return Launch(pending_fault_kernel, num_warps=1)
 
 
 def launcher_for(

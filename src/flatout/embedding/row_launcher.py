@@ -13,7 +13,7 @@ from flatout.embedding.kernels.pooling import pool_kernel, unpool_kernel
 from flatout.embedding.pending import PendingStep
 from flatout.embedding.request import Batch, Rows, Spec, Step
 from flatout.runtime.integers import ceil_div, next_power_of_2
-from flatout.runtime.launch import PlannedLaunch
+from flatout.runtime.launch import Launch
 
 if TYPE_CHECKING:
     from flatout.embedding.fused import Fused
@@ -140,6 +140,6 @@ def _run(
 
 
 @functools.lru_cache(maxsize=1024)
-def _launch(kernel: str, *_: object, **fixed: Any) -> PlannedLaunch:
+def _launch(kernel: str, *_: object, **fixed: Any) -> Launch:
     tile = {"BLOCK_ROWS": _BLOCK_ROWS, "BLOCK_WIDTH": min(next_power_of_2(fixed["WIDTH"]), 64)}
-    return PlannedLaunch(_KERNELS[kernel], **tile, **fixed)
+    return Launch(_KERNELS[kernel], **tile, **fixed)

@@ -14,7 +14,7 @@ from flatout.embedding.request import Batch, Spec
 from flatout.runtime.device import device_facts, is_capturing, stream_id
 from flatout.runtime.faults import fault_log
 from flatout.runtime.integers import ceil_div
-from flatout.runtime.launch import PlannedLaunch
+from flatout.runtime.launch import Launch
 
 Operands = tuple[Tensor, Tensor, Tensor | None]
 
@@ -73,7 +73,7 @@ class Stage:
 
         pool = pooling != "none"
         sorting = {"groups": self._groups, "MEAN": self._mean, "BLOCK": tiles.SORT_BLOCK}
-        self._count = PlannedLaunch(
+        self._count = Launch(
             count_kernel,
             own_tables=spec.own_tables,
             CORES=len(regions),
@@ -81,14 +81,14 @@ class Stage:
             CLOSING=spec.closing,
             **sorting,
         )
-        self._place = PlannedLaunch(place_kernel, width=self.width, POOL=pool, **sorting)
+        self._place = Launch(place_kernel, width=self.width, POOL=pool, **sorting)
         # More stages gain 4% on uniform ids and lose 25% on equal ones.
         products = {"PRECISION": precision, "num_warps": 4, "num_stages": 1}
-        self._forward = PlannedLaunch(forward_kernel, SIDE=tiles.side(shape), POOL=pool, **products)
+        self._forward = Launch(forward_kernel, SIDE=tiles.side(shape), POOL=pool, **products)
         first, middle, last = (
             Region() if deterministic or region is None else region for region in self._regions
         )
-        self._backward = PlannedLaunch(
+        self._backward = Launch(
             backward_kernel,
             first_start=first.start,
             middle_start=middle.start,

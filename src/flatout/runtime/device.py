@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+from flatout.runtime.private import raw_stream
+
 
 @dataclass(frozen=True)
 class DeviceFacts:
@@ -35,8 +37,7 @@ def is_capturing(device: torch.device) -> bool:
 
 def stream_id(device: torch.device) -> int:
     """The current stream's handle, to key scratch memory that two streams must not share."""
-    # torch.cuda.current_stream builds an object, which costs as much as a launch.
-    return torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
+    return raw_stream(device.index) if device.type == "cuda" else 0
 
 
 def synchronize(device: torch.device) -> None:

@@ -3,13 +3,8 @@
 from typing import Any
 
 import torch
-from torch._C import (
-    _are_functorch_transforms_active,
-    _has_storage,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
-from torch.autograd import forward_ad
+
+from flatout.runtime.private import is_intercepted
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
@@ -21,15 +16,4 @@ def is_dense(value: Any) -> bool:
 
 def is_ordinary(value: Any) -> bool:
     """Whether `value` is a tensor in plain memory, with nothing tracing or transforming its ops."""
-    return (
-        is_dense(value)
-        and _has_storage(value)  # The batched gradients of a vectorized Jacobian have none.
-        and not (
-            value.is_neg()
-            or value._is_zerotensor()
-            or _len_torch_dispatch_stack()
-            or _are_functorch_transforms_active()
-            or _is_tracing()
-            or forward_ad._current_level >= 0
-        )
-    )
+    return is_dense(value) and not (value.is_neg() or is_intercepted(value))

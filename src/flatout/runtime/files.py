@@ -8,7 +8,11 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
+
+T = TypeVar("T")
 
 StrPath = str | os.PathLike[str]
 # Raises `BadFileError` unless the file at a path is an earlier form of what is to be written there.
@@ -141,7 +145,7 @@ class JsonFormat:
         write_atomically(path, json.dumps(document, indent=indent, allow_nan=False) + "\n")
 
     def read(self, path: StrPath) -> dict[str, Any]:
-        """The whole document, of this version or an older one. The caller checks its fields."""
+        """The whole document, of this version or an older one. See `validated` for its fields."""
         content = read_bytes(path, size_limit=self.size_limit)
         if not content.strip():
             raise BadFileError(path, "is empty")
@@ -159,6 +163,14 @@ class JsonFormat:
                 path, f"has version {version}, and this Flatout reads up to {self.version}: upgrade"
             )
         return document
+
+
+def validated(path: StrPath, document: object, schema: type[T]) -> T:
+    """What was read from `path`, as `schema`: a dataclass, or any type that msgspec takes."""
+    try:
+        return msgspec.convert(document, schema)
+    except (msgspec.ValidationError, RecursionError) as error:
+        raise BadFileError(path, f"is damaged: {error}") from error
 
 
 def spreadsheet_text(text: str) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from flatout.runtime import private
 from flatout.runtime.device import is_capturing
 
 # cuBLAS keeps a workspace for each stream that it sees, and a graph uses that of its capture.
@@ -68,7 +69,7 @@ def _end_capture(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
     except RuntimeError:
         # torch leaves its allocator and its random generator in capture mode when a capture fails.
         with contextlib.suppress(RuntimeError):
-            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+            private.end_allocating_to_pool(torch.cuda.current_device(), pool)
         _capture_and_destroy_a_blank()
         raise
 
@@ -76,7 +77,7 @@ def _end_capture(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
 def _capture_and_destroy_a_blank() -> None:
     blank = torch.cuda.CUDAGraph()
     blank.capture_begin(capture_error_mode="thread_local")
-    torch.cuda._sleep(1)
+    private.spin_for_cycles(1)
     blank.capture_end()
 
 
@@ -85,7 +86,7 @@ class Replay:
 
     `work` must read and write the same tensors on every call, with anything that changes held in
     them. Off CUDA, and inside the user's own capture, it always runs directly. Two streams or
-    threads must not share one: key it on `stream_id` and the thread, in a bounded cache.
+    threads must not share one: keep it with the `Scratch` memory that it works on.
     """
 
     def __init__(

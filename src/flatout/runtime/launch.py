@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flatout.runtime import private
 from flatout.runtime.backend import interpreting
 
 Grid = tuple[int, ...]
@@ -26,10 +27,10 @@ class Launch:
         launch = Launch(scale_kernel, (ceil_div(length, 1024),), length=length, BLOCK=1024)
         launch(source, target, 2.0)
 
-    Keep launches in a bounded cache keyed on whatever the keywords came from.
+    Build launches in a `cached` function of whatever the keywords come from.
     """
 
-    __slots__ = ("_compiled", "_fixed", "_grid", "_interpreted", "_kernel")
+    __slots__ = ("_aligned", "_compiled", "_fixed", "_grid", "_interpreted", "_kernel")
 
     def __init__(self, kernel: Any, grid: Grid = (1,), /, **fixed: Any) -> None:
         self._kernel = kernel
@@ -38,6 +39,7 @@ class Launch:
         self._fixed = {"enable_fp_fusion": True, **fixed}
         self._interpreted = interpreting()
         self._compiled: dict[Hashable, _Loaded] = {}
+        self._aligned: tuple[Any, ...] | None = None
 
     def __call__(self, *arguments: Any, grid: Grid | None = None) -> None:
         """Run on the current stream. `grid` replaces the fixed one for this call."""
@@ -46,7 +48,7 @@ class Launch:
             self._interpret(axes, arguments)
             return
         device = arguments[0].get_device()
-        if device != torch._C._cuda_getDevice():
+        if device != torch.cuda.current_device():
             with torch.cuda.device(device):
                 self(*arguments, grid=grid)
             return
@@ -58,45 +60,16 @@ class Launch:
         if entry is None:
             entry = self._compiled[key] = self._load(arguments)
         _, run, function, metadata, trailing = entry
-        stream = torch._C._cuda_getCurrentRawStream(device)
+        stream = private.raw_stream(device)
         run(*axes, stream, function, *metadata, *values, *trailing)
 
-    def compile(self, *arguments: Any) -> Any:
-        """Triton's compiled kernel for these arguments, without running it."""
-        return self._kernel.warmup(*arguments, grid=self._grid, **self._fixed)
-
-    def _load(self, arguments: Sequence[Any]) -> _Loaded:
-        compiled = self.compile(*arguments)
-        run = compiled.run  # Loads the binary, which sets `function`.
-        without_hooks = (compiled.packed_metadata, None, None, None)
-        trailing = tuple(
-            self._fixed.get(parameter.name, parameter.default)
-            for parameter in self._kernel.params[len(arguments) :]
-        )
-        return compiled, run, compiled.function, without_hooks, trailing
-
-    def _interpret(self, axes: Grid, arguments: Sequence[Any]) -> None:
-        import numpy
-
-        with numpy.errstate(all="ignore"):  # A GPU makes its NaNs and infinities in silence.
-            self._kernel[axes](*arguments, **self._fixed)
-
-
-class PlannedLaunch(Launch):
-    """A launch for paths where microseconds count, whose caller vouches for the arguments.
-
-    Each call has tensors of the same dtypes on the same device, with `None` in the same places,
-    and then only values that the kernel does not specialise on. So only alignment is looked at.
-    """
-
-    __slots__ = ("_aligned",)
-
-    def __init__(self, kernel: Any, grid: tuple[int] = (1,), /, **fixed: Any) -> None:
-        super().__init__(kernel, grid, **fixed)
-        self._aligned: tuple[Any, ...] | None = None
-
     def run(self, tensors: Sequence[Any], *values: Any, programs: int | None = None) -> None:
-        """Run on the current stream. `programs` replaces the fixed grid for this call."""
+        """A cheaper call on a one-axis grid, for a caller who vouches for the arguments.
+
+        Each call has tensors of the same dtypes on the same device, with `None` in the same places,
+        and then only values that the kernel does not specialise on. So only alignment is looked at.
+        `programs` replaces the fixed grid for this call.
+        """
         if programs is None:
             programs = self._grid[0]
         addresses: tuple[int, ...] = ()
@@ -108,8 +81,8 @@ class PlannedLaunch(Launch):
                 bits |= address
         if self._aligned and not bits & 15:
             _, device, is_only_device, launch, function, warps, shared, codes, fixed = self._aligned
-            if is_only_device or device == torch._C._cuda_getDevice():
-                stream = torch._C._cuda_getCurrentRawStream(device)
+            if is_only_device or device == torch.cuda.current_device():
+                stream = private.raw_stream(device)
                 parameters = addresses + values + fixed
                 launch(function, programs, 1, 1, warps, shared, codes, parameters, stream)
                 return
@@ -118,21 +91,37 @@ class PlannedLaunch(Launch):
             with torch.cuda.device(tensors[0].device):
                 self._aligned = self._bind(tensors, values)
 
+    def compile(self, *arguments: Any) -> Any:
+        """Triton's compiled kernel for these arguments, without running it."""
+        return self._kernel.warmup(*arguments, grid=self._grid, **self._fixed)
+
+    def _load(self, arguments: Sequence[Any]) -> _Loaded:
+        compiled = self.compile(*arguments)
+        defaults = list(private.kernel_defaults(self._kernel).items())[len(arguments) :]
+        trailing = tuple(self._fixed.get(name, default) for name, default in defaults)
+        return compiled, *private.load_kernel(compiled), trailing
+
+    def _interpret(self, axes: Grid, arguments: Sequence[Any]) -> None:
+        import numpy
+
+        with numpy.errstate(all="ignore"):  # A GPU makes its NaNs and infinities in silence.
+            self._kernel[axes](*arguments, **self._fixed)
+
     def _bind(self, tensors: Sequence[Any], values: tuple[Any, ...]) -> tuple[Any, ...]:
         """What Inductor's C++ launcher needs, which takes 4 µs where Triton's takes 6 or 7.
 
         The result is empty for a kernel that it cannot launch.
         """
         arguments = (*tensors, *values)
-        kernel, *_, trailing = self._load(arguments)
-        settings, types = kernel.metadata._asdict(), tuple(kernel.src.signature.values())
+        kernel, _, function, _, trailing = self._load(arguments)
+        types, settings = private.kernel_interface(kernel)
         parameters = list(_parameters(types, (*arguments, *trailing)))
         given = sum(tensor is not None for tensor in tensors) + len(values)
         scratch_sizes = [size for name, size in settings.items() if name.endswith("scratch_size")]
         parameters += [("O", None)] * len(scratch_sizes)  # Triton appends a pointer for each.
         is_plain = (
             not _IS_AMD
-            and hasattr(torch._C, "_StaticCudaLauncher")
+            and private.inductor_launcher() is not None
             and not any(scratch_sizes)
             and not (settings.get("launch_pdl") or settings.get("launch_cooperative_grid"))
             and settings["num_ctas"] == 1
@@ -145,8 +134,8 @@ class PlannedLaunch(Launch):
             kernel,
             tensors[0].get_device(),
             torch.cuda.device_count() == 1,
-            torch._C._StaticCudaLauncher._launch_kernel,
-            kernel.function,
+            private.inductor_launcher(),
+            function,
             settings["num_warps"],
             settings["shared"],
             "".join(code for code, _ in parameters),

@@ -8,6 +8,7 @@ import torch
 
 from flatout.runtime.device import device_facts, synchronize
 from flatout.runtime.graphs import capture
+from flatout.runtime.private import spin_for_cycles
 
 # No card's clock is faster, so a hold lasts at least as long as was asked.
 _CYCLES_PER_SECOND = 3e9
@@ -27,7 +28,7 @@ def hold_stream(device: torch.device, seconds: float) -> None:
     """Keep the current CUDA stream busy, so that what is queued next has to wait."""
     if device.type == "cuda":
         with torch.cuda.device(device):
-            torch.cuda._sleep(int(seconds * _CYCLES_PER_SECOND))
+            spin_for_cycles(int(seconds * _CYCLES_PER_SECOND))
 
 
 def queued_time(work: Callable[[], object], device: torch.device, *, hold: float = 1e-4) -> float:

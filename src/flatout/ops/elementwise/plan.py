@@ -22,7 +22,7 @@ from flatout.ops.layout import (
 )
 from flatout.runtime.device import device_facts
 from flatout.runtime.integers import ceil_div, next_power_of_2
-from flatout.runtime.launch import PlannedLaunch
+from flatout.runtime.launch import Launch
 
 
 class Tiling(NamedTuple):
@@ -72,7 +72,7 @@ class MapPlan:
         column_blocks = ceil_div(column.size, tiling.columns)
         programs = count(batch) * row_blocks * column_blocks
         self.elements_per_program = count(self.dims) / programs
-        self._launch = PlannedLaunch(
+        self._launch = Launch(
             map_kernel,
             (programs,),
             axes=Axes(

@@ -22,7 +22,7 @@ from flatout.ops.layout import (
 )
 from flatout.runtime.faults import fault_log, register_sites
 from flatout.runtime.integers import ceil_div, next_power_of_2
-from flatout.runtime.launch import PlannedLaunch
+from flatout.runtime.launch import Launch
 
 _FAULT = "ops.index got the index {index} for dimension {dim}, whose size is {bound}"
 
@@ -80,7 +80,7 @@ class GatherPlan:
         order = memory_order(shape, [source_strides, *index_strides])
         result = dense(shape, source.dtype, source.device, order)
         self._allocate = result.allocator()
-        self._launch: PlannedLaunch | None = None
+        self._launch: Launch | None = None
         if not result.numel:
             return
         if not source.numel:
@@ -98,7 +98,7 @@ class GatherPlan:
         indexed = [Dim(source.shape[dim], (source.strides[dim],)) for dim in dims]
         tiling = choose_tiling(count(columns), source.dtype.itemsize)
         column_blocks = ceil_div(count(columns), tiling.columns)
-        self._launch = PlannedLaunch(
+        self._launch = Launch(
             gather_kernel,
             (ceil_div(count(rows), tiling.rows) * column_blocks,),
             bits=self._bits,

@@ -22,7 +22,7 @@ from flatout.ops.reduction.kernels import reduce_kernel
 from flatout.ops.values import triton_dtype
 from flatout.runtime.device import device_facts
 from flatout.runtime.integers import ceil_div, next_power_of_2, round_up
-from flatout.runtime.launch import PlannedLaunch
+from flatout.runtime.launch import Launch
 
 
 class Tiling(NamedTuple):
@@ -92,7 +92,7 @@ class ReductionPlan:
         divisor = float(count(self.steps)) if name == "mean" else None
         tiling = choose_tiling(self.steps, self.lanes, source)
         self._launch, spans = _stage(find, self.steps, self.lanes, tiling, dtype, divisor)
-        self._finish: PlannedLaunch | None = None
+        self._finish: Launch | None = None
         if spans > 1:
             if find == "sum":
                 dtypes = [torch.float32 if dtype.is_floating_point else torch.int64]
@@ -120,7 +120,7 @@ def _stage(
     tiling: Tiling,
     dtype: torch.dtype,
     divisor: float | None,
-) -> tuple[PlannedLaunch, int]:
+) -> tuple[Launch, int]:
     """A launch, and the number of spans whose results it leaves."""
     stride = tiling.groups * tiling.items
     ragged = (
@@ -133,7 +133,7 @@ def _stage(
     slots = count(steps) + (VECTOR.value - 1 if ragged and lanes else 0)
     span_steps = round_up(ceil_div(slots, tiling.spans), stride)
     spans, lane_blocks = ceil_div(slots, span_steps), ceil_div(count(lanes), tiling.lanes)
-    launch = PlannedLaunch(
+    launch = Launch(
         reduce_kernel,
         (spans * lane_blocks,),
         steps=axis(steps, 2, lanes),

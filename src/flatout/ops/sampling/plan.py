@@ -20,7 +20,7 @@ from flatout.ops.sampling.backward import sample_backward_kernel
 from flatout.ops.sampling.geometry import IMAGE, PACKED, Geometry, Method
 from flatout.ops.sampling.reference import Options
 from flatout.runtime.integers import ceil_div, next_power_of_2
-from flatout.runtime.launch import Launch, PlannedLaunch
+from flatout.runtime.launch import Launch
 
 _CHANNELS_LAST = (0, 2, 3, 1)
 _READ_COSTS = {"nearest": 2, "bilinear": 4, "bicubic": 12}
@@ -84,12 +84,12 @@ class _Problem:
         )
         self._pixel_axis = axis(merged(dims[2:4]), 2)
 
-    def repack(self, source: tl.constexpr, target: tl.constexpr) -> PlannedLaunch:
+    def repack(self, source: tl.constexpr, target: tl.constexpr) -> Launch:
         tile_channels = min(next_power_of_2(self.channels), 32)
         tile_pixels = 4096 // tile_channels
         pixel_blocks = ceil_div(self.pixels, tile_pixels)
         channel_blocks = ceil_div(self.channels, tile_channels)
-        return PlannedLaunch(
+        return Launch(
             kernels.repack_kernel,
             (self.batch * pixel_blocks * channel_blocks,),
             geometry=self.geometry,
@@ -114,7 +114,7 @@ class SamplePlan:
         self._repacks = tiling.repacks
         self._allocate, self._allocate_packed = samples.allocator(), problem.packed.allocator()
         self._repack = problem.repack(IMAGE, PACKED)
-        self._sample = PlannedLaunch(
+        self._sample = Launch(
             kernels.sample_kernel,
             (problem.batch * point_blocks * channel_blocks,),
             geometry=problem.geometry,

@@ -26,7 +26,7 @@ from flatout.ops.scan.states import Operation
 from flatout.ops.scan.tiling import choose_tiling
 from flatout.runtime.device import is_capturing, stream_id
 from flatout.runtime.integers import ceil_div, round_up
-from flatout.runtime.launch import PlannedLaunch
+from flatout.runtime.launch import Launch
 
 _OPERATORS = {
     "cumsum": ("add", 0),
@@ -77,7 +77,7 @@ class ScanPlan:
 
         algebra, lowest_wins = (*_OPERATORS[name], state_dtype), name == "cummin"
         self._launches = [
-            PlannedLaunch(
+            Launch(
                 scan_kernel,
                 (spans * lane_blocks,),
                 steps=axis([step], 2, lanes),

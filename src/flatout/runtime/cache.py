@@ -1,0 +1,102 @@
+"""What a call keeps for the next one: launch plans, the call itself, and scratch memory.
+
+All of it is bounded, and what was used least recently goes first.
+"""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor, is_grad_enabled
+
+from flatout.runtime.backend import current_backend
+from flatout.runtime.device import is_capturing, stream_id
+from flatout.runtime.private import is_in_forward_ad, tensor_guard
+
+T = TypeVar("T")
+
+CAPACITY = 1024
+_VARIANTS = 4  # Of calls that differ only in what their guards check.
+
+# For functions that build launches and plans from shapes, dtypes and devices, never from contents.
+cached = functools.lru_cache(maxsize=CAPACITY)
+
+
+class CallMemo:
+    """Repeats a call for as little host time as an eager op takes.
+
+    On small tensors, checking, planning and launching in Python would cost twice the op. So a call
+    that has run once is kept behind one of the C++ guards that `torch.compile` uses, which compares
+    types, layouts, devices and dispatch state in a single step.
+    """
+
+    def __init__(self, capacity: int = CAPACITY) -> None:
+        # For each kind of call: a guard, the function to run, the backend and the grad mode.
+        self._variants: Any = functools.lru_cache(capacity)(lambda *_: [])
+
+    def recall(self, call: Hashable, first: Any, second: Any = None) -> Any:
+        """The result of a call like one that was remembered, or None.
+
+        `call` names the op and its arguments other than the one or two tensors.
+        """
+        try:
+            variants = self._variants(call, first.shape, first.dtype)
+        except (AttributeError, RuntimeError, TypeError):  # The arguments are not even valid.
+            return None
+        for fits, run, backend, grad_mode in variants:
+            if (
+                (fits(first) if second is None else fits(first, second))
+                and backend == current_backend()
+                and grad_mode is is_grad_enabled()
+                and not is_in_forward_ad()
+            ):
+                return run(first) if second is None else run(first, second)
+        return None
+
+    def remember(self, call: Hashable, run: Callable[..., T], *tensors: Tensor) -> T:
+        """Return `run(*tensors)`, and let `recall` do so for tensors like these."""
+        variants = self._variants(call, tensors[0].shape, tensors[0].dtype)
+        newest = (tensor_guard(tensors), run, current_backend(), is_grad_enabled())
+        variants[:] = [newest, *variants][:_VARIANTS]
+        return run(*tensors)
+
+    def clear(self) -> None:
+        self._variants.cache_clear()
+
+
+class Scratch(Generic[T]):
+    """Memory from `allocate(device, *key)`, which calls on one stream and thread use in turn.
+
+        counters = Scratch(lambda device, size: torch.zeros(size, device=device), capacity=16)
+        launch(source, counters(source.device, 4096))
+
+    The `capacity` latest allocations are kept, and any other for as long as a caller holds it.
+    Copies and pickles start empty.
+    """
+
+    def __init__(self, allocate: Callable[..., T], capacity: int) -> None:
+        self._allocate, self._capacity = allocate, capacity
+        alive: weakref.WeakValueDictionary[Hashable, T] = weakref.WeakValueDictionary()
+
+        def find(*key: Any) -> T:  # It must not hold `self`, or freeing would wait for `gc`.
+            memory = alive.get(key)
+            if memory is None:
+                with torch.inference_mode(False):  # Later calls write to it in any mode.
+                    memory = alive[key] = allocate(*key[2:])
+            return memory
+
+        self._find = functools.lru_cache(capacity)(find)
+
+    def __call__(self, device: torch.device, *key: Hashable) -> T:
+        if is_capturing(device):  # A graph may be replayed on any stream, so it owns its memory.
+            return self._allocate(device, *key)
+        return self._find(stream_id(device), threading.get_ident(), device, *key)
+
+    def clear(self) -> None:
+        self._find.cache_clear()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Scratch, (self._allocate, self._capacity)

@@ -1,0 +1,304 @@
+"""Every private name of torch and Triton that Flatout uses. ruff bans them everywhere else.
+
+Each has no public form, or one that costs as much as a launch. If a release drops one, importing
+still works, and the call that needs it raises `UnsupportedVersionError`.
+"""
+
+import contextlib
+import functools
+import importlib.metadata
+import pkgutil
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class UnsupportedVersionError(RuntimeError):
+    """The installed torch or Triton lacks something that this call needs."""
+
+
+def _unsupported(package: str, name: str) -> UnsupportedVersionError:
+    version = importlib.metadata.version(package)
+    return UnsupportedVersionError(
+        f"this part of Flatout needs {name}, which {package} {version} lacks; "
+        f"upgrade Flatout, or install an earlier {package}"
+    )
+
+
+def _find(name: str) -> Any:
+    """The object itself, so that a call costs nothing more; or else a stand-in that raises."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (AttributeError, ImportError):
+
+        class Missing:
+            def __new__(cls, *_: Any, **__: Any) -> Any:
+                raise _unsupported("torch", name.replace(":", "."))
+
+        return Missing
+
+
+def _from(package: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """For functions that read private attributes, or import what is slow to load."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        @functools.wraps(function)
+        def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
+            try:
+                return function(*args, **kwargs)
+            except (AttributeError, ImportError) as error:
+                raise _unsupported(package, error.name or str(error)) from error
+
+        return guarded
+
+    return decorate
+
+
+# Launching.
+
+raw_stream = _find("torch._C:_cuda_getCurrentRawStream")  # The public one builds an object.
+spin_for_cycles = _find("torch.cuda:_sleep")
+end_allocating_to_pool = _find("torch._C:_cuda_endAllocateToPool")
+empty_strided_on_current_card = _find("torch._C._dynamo.guards:_empty_strided_cuda")
+
+
+def inductor_launcher() -> Callable[..., None] | None:
+    """The C++ launcher of compiled kernels, in the builds that have one."""
+    return getattr(getattr(torch._C, "_StaticCudaLauncher", None), "_launch_kernel", None)
+
+
+@_from("triton")
+def load_kernel(compiled: Any) -> tuple[Callable[..., None], int, tuple[Any, ...]]:
+    """Triton's launcher, the kernel's handle, and what goes between that and its arguments."""
+    run = compiled.run  # Loads the binary, which sets `function`.
+    return run, compiled.function, (compiled.packed_metadata, None, None, None)  # No hooks.
+
+
+@_from("triton")
+def kernel_defaults(kernel: Any) -> dict[str, Any]:
+    """A kernel's parameters, in order, with their defaults."""
+    return {parameter.name: parameter.default for parameter in kernel.params}
+
+
+@_from("triton")
+def kernel_interface(compiled: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The types of a compiled kernel's parameters, and its launch settings."""
+    return tuple(compiled.src.signature.values()), compiled.metadata._asdict()
+
+
+# Tensors.
+
+_TensorGuards = _find("torch._C._dynamo.guards:TensorGuards")
+_compare_addresses = getattr(torch._C, "_tensors_data_ptrs_at_indices_equal", None)
+tensor_version = _from("torch")(lambda tensor: tensor._version)
+uncoalesced_values = _find("torch:Tensor._values")
+without_torch_function = _find("torch._C:_disabled_torch_function_impl")
+tree_leaves = _find("torch.utils._pytree:tree_leaves")
+tree_map_only = _find("torch.utils._pytree:tree_map_only")
+set_grad = _find("torch._C:TensorBase.grad.__set__")
+
+foreach_abs_ = _find("torch:_foreach_abs_")
+foreach_add_ = _find("torch:_foreach_add_")
+foreach_copy_ = _find("torch:_foreach_copy_")
+foreach_div_ = _find("torch:_foreach_div_")
+foreach_mul_ = _find("torch:_foreach_mul_")
+foreach_norm = _find("torch:_foreach_norm")
+
+
+def tensor_guard(tensors: Sequence[Tensor | None]) -> Callable[..., bool]:
+    """A check, in one C++ call, that others have these types, layouts and dispatch state."""
+    return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def lie_at(tensors: list[Tensor], addresses: list[int], rows: list[int]) -> bool:
+    """Whether the tensors have these addresses. `rows` counts them from 0."""
+    if _compare_addresses is None:  # Only builds with CUDA have it. It is twice as fast.
+        return list(map(Tensor.data_ptr, tensors)) == addresses
+    return _compare_addresses(tensors, addresses, rows)
+
+
+# Dispatch and autograd.
+
+DispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode")
+is_autocasting = _find("torch._C:_is_any_autocast_enabled")
+is_in_functorch = _find("torch._C:_are_functorch_transforms_active")
+has_aten_kernel = _find("torch._C:_dispatch_has_computed_kernel_for_dispatch_key")
+running_backward_node = _find("torch._C:_current_autograd_node")
+backward_keeps_graph = _find("torch._C:_autograd._get_current_graph_task_keep_graph")
+call_after_backward = _find("torch.autograd:Variable._execution_engine.queue_callback")
+_has_storage = _find("torch._C:_has_storage")
+_is_zero_tensor = _find("torch:Tensor._is_zerotensor")
+_is_jit_tracing = _find("torch._C:_is_tracing")
+_dispatch_modes = _find("torch._C:_len_torch_dispatch_stack")
+
+
+def is_in_forward_ad() -> bool:
+    try:  # Every small op asks, so this does without `_from`.
+        return forward_ad._current_level >= 0
+    except AttributeError as error:
+        raise _unsupported("torch", "forward_ad._current_level") from error
+
+
+def is_intercepted(tensor: Tensor) -> bool:
+    """Whether a mode, a transform or a trace must see the ops on `tensor`, or it has no memory."""
+    return bool(
+        not _has_storage(tensor)  # As the batched gradients of a vectorized Jacobian.
+        or _is_zero_tensor(tensor)
+        or _dispatch_modes()
+        or is_in_functorch()
+        or _is_jit_tracing()
+        or is_in_forward_ad()
+    )
+
+
+def apply_without_functorch(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, less its preparation for functorch, which costs as much as a launch."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+@_from("torch")
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """A module's parameters by name, without the walk of `named_parameters`."""
+    return module._parameters
+
+
+@_from("torch")
+def own_modules(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+# Optimizers.
+
+unscale_and_check_ = _find("torch:_amp_foreach_non_finite_check_and_unscale_")
+_optimizers = _find("torch.optim.optimizer")
+
+
+@_from("torch")
+def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a hook or the profiler waits for `optimizer.step`."""
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _optimizers._global_optimizer_pre_hooks
+        or _optimizers._global_optimizer_post_hooks
+        or torch.autograd.profiler._is_profiler_enabled
+    )
+
+
+@_from("torch")
+def load_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Any], list[Any]]:
+    """What is to be called before `load_state_dict`, and after it."""
+    return (
+        list(optimizer._optimizer_load_state_dict_pre_hooks.values()),
+        list(optimizer._optimizer_load_state_dict_post_hooks.values()),
+    )
+
+
+@_from("torch")
+def overflow_flags(scaler: torch.amp.GradScaler, optimizer: object) -> dict[torch.device, Tensor]:
+    """Where `scaler.update()` looks to learn whether `optimizer` saw an overflow."""
+    return scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"]
+
+
+# Distributed.
+
+
+@_from("torch")
+def local_shards(sharded: Sequence[Any]) -> list[Tensor]:
+    """This rank's part of each DTensor. `to_local` goes through autograd."""
+    return [tensor._local_tensor for tensor in sharded]
+
+
+@_from("torch")
+def shard_corner(sharded: Any) -> tuple[int, ...]:
+    """The index, in the whole DTensor, of this rank's first element."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset as locate
+
+    return locate(sharded.shape, sharded.device_mesh, sharded.placements)[1]
+
+
+def is_flattened_by_fsdp1(param: Tensor) -> bool:
+    return getattr(param, "_fsdp_flattened", False) or is_fsdp1_flat_parameter(param)
+
+
+def is_fsdp1_flat_parameter(param: Tensor) -> bool:
+    return hasattr(param, "_is_flat_param")
+
+
+def is_managed_by_fsdp(module: torch.nn.Module) -> bool:
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
+@_from("torch")
+def running_ddp() -> Any:
+    """The `DistributedDataParallel` whose forward pass this is, or None."""
+    return torch.nn.parallel.DistributedDataParallel._active_ddp_module
+
+
+@_from("torch")
+def group_named(name: str) -> Any:
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
+# torch.compile.
+
+
+def break_graph(reason: str) -> None:
+    torch._dynamo.graph_break(msg=reason)
+
+
+def constant_when_traced(function: Callable[P, T]) -> Callable[P, T]:
+    """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@_from("torch")
+def is_changed_in_trace(value: object) -> bool:
+    """Whether the code that Dynamo is tracing has written to `value`, which shows only later."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    effects = InstructionTranslator.current_tx().output.side_effects
+    return value in effects and effects.is_modified(effects[value])
+
+
+def keep_in_order(operator: Any) -> None:
+    """Have compiled graphs keep the calls of a custom op that returns nothing, in their order."""
+    ordered = _find("torch._library.effects:EffectType.ORDERED")
+    if isinstance(ordered, type):
+        operator.register_fake(ordered)  # The stand-in, which raises when the op is traced.
+    else:
+        operator.register_effect(ordered)
+
+
+@_from("torch")
+def compiled_graph_count() -> int:
+    from torch._dynamo.utils import counters
+
+    return counters["stats"]["unique_graphs"]
+
+
+@_from("torch")
+def inductor_passes() -> tuple[Any, Any]:
+    """Inductor's `config`, and its module of base classes for custom passes."""
+    from torch._inductor import config, custom_graph_pass
+
+    return config, custom_graph_pass
+
+
+@contextlib.contextmanager
+def python_dispatcher() -> Iterator[None]:
+    """Inside it, ops on fake tensors keep symbolic sizes."""
+    with _find("torch._dispatch.python:enable_python_dispatcher")():
+        yield
+
+
+def unsafe_view_op() -> Any:
+    """The reshape that traced graphs have after a product. None if there is no such op."""
+    return getattr(getattr(torch.ops.aten, "_unsafe_view", None), "default", None)
