@@ -14,25 +14,19 @@ from flatout.optim import rules
 from flatout.optim.compiler.tracing import STEP, Rule
 from flatout.optim.executor.state import complete_state
 from flatout.optim.optimizer import Optimizer
-from flatout.optim.options import Betas, Options, check_betas, check_hyper, check_options
+from flatout.optim.options import Betas, Options, check_hyper
 from flatout.optim.rules.descent import decay_unless_decoupled
 from flatout.runtime.checks import check_choice, check_number
 
 
-class _Classic(Optimizer):
-    _shares_torch_state = True
+def _after_decay(*parts: Rule) -> Rule:
+    return rules.chain(decay_unless_decoupled, *parts)
 
-    def __init__(
-        self, params: ParamsT, rule: Rule, options: Mapping[str, Any], **settings: Any
-    ) -> None:
-        check_options(options)
-        super().__init__(params, rules.chain(decay_unless_decoupled, rule), **settings, **options)
 
+class _Classic(Optimizer, betas=2, like_torch=True):
     def _check_group(self, group: dict[str, Any]) -> None:
         super()._check_group(group)
         check_choice("differentiable", group["differentiable"], (False,))
-        if "betas" in group:
-            check_betas(group, 2)
         if "alpha" in group:
             check_hyper("alpha", group["alpha"], at_least=0, at_most=1)
         for name in ("momentum_decay", "lr_decay"):
@@ -40,10 +34,8 @@ class _Classic(Optimizer):
                 check_hyper(name, group[name], at_least=0)
 
 
-class SGD(_Classic):
+class SGD(_Classic, rule=_after_decay(rules.momentum), takes_sparse=True):
     """Gradient descent, with optional momentum. It takes sparse gradients."""
-
-    _takes_sparse = True
 
     def __init__(
         self,
@@ -60,9 +52,8 @@ class SGD(_Classic):
         capturable: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
+        self._build(
             params,
-            rules.momentum,
             options,
             lr=lr,
             momentum=momentum,
@@ -91,7 +82,7 @@ class SGD(_Classic):
         ]
 
 
-class Adam(_Classic):
+class Adam(_Classic, rule=_after_decay(rules.adam)):
     """p ← p − lr·m̂ / (√v̂ + eps), with λp added to the gradient (arXiv 1412.6980)."""
 
     def __init__(
@@ -110,9 +101,8 @@ class Adam(_Classic):
         decoupled_weight_decay: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
+        self._build(
             params,
-            rules.adam,
             options,
             lr=lr,
             betas=betas,
@@ -127,10 +117,8 @@ class Adam(_Classic):
         )
 
 
-class AdamW(Adam):
+class AdamW(Adam, state_kind="Adam", fixed={"decoupled_weight_decay": True}):
     """p ← p(1 − lr·λ) − lr·m̂ / (√v̂ + eps) (Loshchilov and Hutter, arXiv 1711.05101)."""
-
-    _state_kind = "Adam"
 
     def __init__(
         self,
@@ -147,8 +135,9 @@ class AdamW(Adam):
         fused: bool | None = None,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
+        self._build(
             params,
+            options,
             lr=lr,
             betas=betas,
             eps=eps,
@@ -158,8 +147,6 @@ class AdamW(Adam):
             capturable=capturable,
             differentiable=differentiable,
             fused=fused,
-            decoupled_weight_decay=True,
-            **options,
         )
 
     def _upgrade(self, group: dict[str, Any], entries: list[Any]) -> list[Any]:
@@ -167,7 +154,7 @@ class AdamW(Adam):
         return entries
 
 
-class NAdam(_Classic):
+class NAdam(_Classic, rule=_after_decay(rules.nadam)):
     """Adam with Nesterov momentum (Dozat, 2016)."""
 
     def __init__(
@@ -186,9 +173,8 @@ class NAdam(_Classic):
         fused: bool | None = None,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
+        self._build(
             params,
-            rules.nadam,
             options,
             lr=lr,
             betas=betas,
@@ -203,10 +189,8 @@ class NAdam(_Classic):
         )
 
 
-class RAdam(_Classic):
+class RAdam(_Classic, rule=_after_decay(rules.radam), state_kind="Adam"):
     """Adam that trusts v only once its variance is small (arXiv 1908.03265)."""
-
-    _state_kind = "Adam"
 
     def __init__(
         self,
@@ -223,9 +207,8 @@ class RAdam(_Classic):
         fused: bool | None = None,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
+        self._build(
             params,
-            rules.radam,
             options,
             lr=lr,
             betas=betas,
@@ -239,7 +222,7 @@ class RAdam(_Classic):
         )
 
 
-class RMSprop(_Classic):
+class RMSprop(_Classic, rule=_after_decay(rules.rmsprop, rules.momentum)):
     """The gradient over its recent root mean square, with optional centring and momentum."""
 
     def __init__(
@@ -259,9 +242,8 @@ class RMSprop(_Classic):
         fused: bool | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(
+        self._build(
             params,
-            rules.chain(rules.rmsprop, rules.momentum),
             options,
             lr=lr,
             alpha=alpha,
@@ -277,10 +259,8 @@ class RMSprop(_Classic):
         )
 
 
-class Adagrad(_Classic):
+class Adagrad(_Classic, rule=_after_decay(rules.adagrad), takes_sparse=True):
     """The gradient over the root of the sum of its squares. It takes sparse gradients."""
-
-    _takes_sparse = True
 
     def __init__(
         self,
@@ -297,9 +277,8 @@ class Adagrad(_Classic):
         capturable: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
+        self._build(
             params,
-            rules.adagrad,
             options,
             lr=lr,
             lr_decay=lr_decay,
@@ -319,6 +298,5 @@ class Adagrad(_Classic):
     def _start_group(self, group: dict[str, Any]) -> None:
         # torch's Adagrad makes its state at once, and expects to find it in a checkpoint.
         super()._start_group(group)
-        programs = self._stepper.programs.find(self._whole_rule, group, group["params"])
-        for param, program in zip(group["params"], programs, strict=True):
+        for param, program in zip(group["params"], self._programs(group), strict=True):
             complete_state(program, param, self.state[param])

@@ -4,19 +4,30 @@ They store their averages already corrected for bias, and eps is a floor under �
 decoupled. The keyword-only extras are those of `Options`.
 """
 
-from typing import Any, ClassVar, Unpack
+from typing import Any, Unpack
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from flatout.optim import rules
-from flatout.optim.compiler.tracing import Rule
 from flatout.optim.modes import ScheduleFreeModes, SwappingModes
 from flatout.optim.optimizer import Optimizer
-from flatout.optim.options import Betas, Options, check_betas, check_hyper, check_options
+from flatout.optim.options import Betas, Options, check_hyper
 
 _NON_NEGATIVE = ("alpha", "precond_lr", "sam_step_size", "weight_lr_power")
 _WARMUPS = ("alpha_warmup", "beta3_warmup")
+
+
+def _has_rows_and_columns(param: Tensor) -> bool:
+    return param.ndim >= 2
+
+
+adam_c = rules.chain(rules.adam, rules.corrected_weight_decay)
+schedule_free_direction = rules.chain(rules.normalize_by_rms, rules.coupled_weight_decay)
+hyperball_direction = rules.chain(
+    rules.normalize_by_rms, rules.route((_has_rows_and_columns, rules.coupled_weight_decay))
+)
+hyperball_descent = rules.route((_has_rows_and_columns, rules.hyperball), default=rules.descend)
 
 
 def check_family_settings(group: dict[str, Any]) -> None:
@@ -30,16 +41,7 @@ def check_family_settings(group: dict[str, Any]) -> None:
         check_hyper("max_lr", group["max_lr"], above=0)
 
 
-class _Modern(Optimizer):
-    _direction: ClassVar[Rule]
-    _movement: ClassVar[Rule] = rules.descend
-    _beta_count: ClassVar[int] = 2
-
-    def _build(self, params: ParamsT, options: Options, **settings: Any) -> None:
-        check_options(options)
-        rule, apply = type(self)._direction, type(self)._movement
-        super().__init__(params, rule, apply=apply, debiased=True, **settings, **options)
-
+class _Modern(Optimizer, betas=2, fixed={"debiased": True}):
     def __init__(
         self,
         params: ParamsT,
@@ -53,67 +55,43 @@ class _Modern(Optimizer):
 
     def _check_group(self, group: dict[str, Any]) -> None:
         super()._check_group(group)
-        check_betas(group, self._beta_count)
         check_family_settings(group)
 
 
-class LaProp(_Modern):
+class LaProp(_Modern, rule=rules.laprop):
     """Momentum of the normalised gradient, g / √v̂ (arXiv 2002.04839)."""
 
-    _direction = rules.laprop
 
-
-class SignLaProp(_Modern):
+class SignLaProp(_Modern, rule=rules.chain(rules.laprop, rules.grafted_sign)):
     """The signs of LaProp's update, at that update's norm."""
 
-    _direction = rules.chain(rules.laprop, rules.grafted_sign)
 
-
-class OrthoLaProp(_Modern):
+class OrthoLaProp(_Modern, rule=rules.chain(rules.orthogonal_to_param, rules.laprop)):
     """LaProp on the part of the gradient that is orthogonal to the parameter (arXiv 2501.04697)."""
 
-    _direction = rules.chain(rules.orthogonal_to_param, rules.laprop)
 
-
-class LaPropOrtho(_Modern):
+class LaPropOrtho(_Modern, rule=rules.chain(rules.laprop, rules.orthogonal_to_param)):
     """The part of LaProp's update that is orthogonal to the parameter."""
 
-    _direction = rules.chain(rules.laprop, rules.orthogonal_to_param)
 
-
-class UnscaledAdamW(_Modern):
+class UnscaledAdamW(_Modern, rule=rules.unscaled_adam):
     """LaProp's update, scaled back by √v̂ to the size of the gradient."""
 
-    _direction = rules.unscaled_adam
 
-
-class ADOPT(_Modern):
+class ADOPT(_Modern, rule=rules.adopt):
     """LaProp with the v of the step before, clipped (arXiv 2411.02853). Step 1 only sets v."""
 
-    _direction = rules.adopt
 
-
-def _has_rows_and_columns(param: Tensor) -> bool:
-    return param.ndim >= 2
-
-
-class HyperBallAdamW(_Modern):
+class HyperBallAdamW(_Modern, rule=hyperball_direction, apply=hyperball_descent):
     """Steps by g / √v̂, and keeps each matrix at the norm it had at first.
 
     For matrices `lr` is the step's length relative to that norm. Vectors, and matrices that start
     at zero, take the plain step. There is no momentum.
     """
 
-    _direction = rules.chain(
-        rules.normalize_by_rms, rules.route((_has_rows_and_columns, rules.coupled_weight_decay))
-    )
-    _movement = rules.route((_has_rows_and_columns, rules.hyperball), default=rules.descend)
 
-
-class Lion(_Modern):
+class Lion(_Modern, rule=rules.lion):
     """The sign of a blend of momentum and gradient (arXiv 2302.06675)."""
-
-    _direction = rules.lion
 
     def __init__(
         self,
@@ -131,14 +109,11 @@ class Lion(_Modern):
             raise ValueError("palm is True; it needs an optimizer with a second moving average")
 
 
-class AdEMAMix(_Modern):
+class AdEMAMix(_Modern, rule=rules.ademamix, betas=3):
     """Adam plus `alpha` times a slow average, with β3 (arXiv 2409.03137).
 
     `alpha_warmup` and `beta3_warmup` are the numbers of steps over which those two grow.
     """
-
-    _direction = rules.ademamix
-    _beta_count = 3
 
     def __init__(
         self,
@@ -157,13 +132,11 @@ class AdEMAMix(_Modern):
         self._build(params, options, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, **own)
 
 
-class AdamC(_Modern):
+class AdamC(_Modern, rule=adam_c):
     """AdamW whose decay is scaled by lr / `max_lr` (arXiv 2506.02285).
 
     By default `max_lr` is each group's first lr.
     """
-
-    _direction = rules.chain(rules.adam, rules.corrected_weight_decay)
 
     def __init__(
         self,
@@ -186,13 +159,11 @@ class AdamC(_Modern):
         super()._check_group(group)
 
 
-class SUDSAdamW(_Modern):
+class SUDSAdamW(_Modern, rule=rules.suds):
     """AdamW in a basis that tracks the gradients' top direction, at the rate `precond_lr`.
 
     The first step only sets that direction.
     """
-
-    _direction = rules.suds
 
     def __init__(
         self,
@@ -209,14 +180,11 @@ class SUDSAdamW(_Modern):
         self._build(params, options, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, **own)
 
 
-class SFAdamW(ScheduleFreeModes, _Modern):
+class SFAdamW(ScheduleFreeModes, _Modern, rule=schedule_free_direction, apply=rules.schedule_free):
     """Schedule-free AdamW (arXiv 2405.15682). Call `eval()` to get the averaged weights.
 
     Step t enters the average with the weight lr^`weight_lr_power` · t^`r`.
     """
-
-    _direction = rules.chain(rules.normalize_by_rms, rules.coupled_weight_decay)
-    _movement = rules.schedule_free
 
     def __init__(
         self,
@@ -234,14 +202,11 @@ class SFAdamW(ScheduleFreeModes, _Modern):
         self._build(params, options, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, **own)
 
 
-class MSAMLaProp(SwappingModes, _Modern):
+class MSAMLaProp(SwappingModes, _Modern, rule=rules.laprop, apply=rules.momentum_sam):
     """LaProp with gradients taken `sam_step_size` along its momentum (arXiv 2401.12033).
 
     Call `eval()` to get the weights without that offset.
     """
-
-    _direction = rules.laprop
-    _movement = rules.momentum_sam
 
     def __init__(
         self,

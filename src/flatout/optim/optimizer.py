@@ -6,7 +6,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from inspect import getmodule
+from inspect import Signature, getmodule
 from typing import Any, ClassVar
 
 import torch
@@ -15,17 +15,18 @@ from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global
 
 from flatout.optim import checkpoint, labels, options
 from flatout.optim.backward import BackwardHooks
+from flatout.optim.compiler.program import Program
 from flatout.optim.compiler.tracing import Rule, Step
 from flatout.optim.compiler.values import Value
 from flatout.optim.compiling import Handle
 from flatout.optim.corrections import Corrections
 from flatout.optim.executor import formats
+from flatout.optim.executor.batch import GradOf, own_grad
 from flatout.optim.executor.formats import CORRECTION, ECC_FORMATS, PARAM
-from flatout.optim.executor.members import GradOf, own_grad
 from flatout.optim.executor.plan import check_alone
 from flatout.optim.executor.shards import is_fsdp1_piece, is_sharded, local
 from flatout.optim.executor.stepper import Stepper
-from flatout.optim.rules import CLIPPINGS, chain, descend, identity, moments
+from flatout.optim.rules import chain, descend, moments
 from flatout.optim.rules.compose import parts_of
 from flatout.optim.rules.options import average_weights, caution, prepare_gradient, schedules
 from flatout.optim.scaling import unscale_grads
@@ -51,16 +52,21 @@ class Optimizer(torch.optim.Optimizer):
     """
 
     _weights_are_swapped: bool
-    _clippings: ClassVar[Mapping[str, Rule]] = CLIPPINGS
-    _takes_sparse: ClassVar[bool] = False
+    _recipe: ClassVar[options.Recipe] = options.Recipe()
     # Classes exchange checkpoints only if this is equal. Each of Flatout's defaults to its name.
     _state_kind: ClassVar[str | None] = None
-    _shares_torch_state: ClassVar[bool] = False  # torch has the class, and keeps the same state.
+    _shares_torch_state: ClassVar[bool] = False
+    __signature__: ClassVar[Signature]
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, state_kind: str | None = None, **declared: Any) -> None:
+        """A named optimizer is declared by the keywords of `options.Recipe`."""
         super().__init_subclass__()
-        if cls.__module__.startswith("flatout.") and "_state_kind" not in vars(cls):
-            cls._state_kind = cls.__name__
+        if cls.__module__.startswith("flatout."):
+            cls._state_kind = state_kind or cls.__name__
+        if declared:  # A mixin that declares nothing must not hide another base's recipe.
+            cls._recipe = cls._recipe.extended(declared)
+        if cls._recipe.keywords or cls._recipe.extras:
+            cls.__signature__ = cls._recipe.signature(cls.__init__)
 
     def __init__(
         self,
@@ -83,6 +89,12 @@ class Optimizer(torch.optim.Optimizer):
         self._is_built = True
         for group in self.param_groups:  # Only now, so that a bad group leaves the model as it was.
             self._start_group(group)
+
+    def _build(self, params: ParamsT, options: Mapping[str, Any], **named: Any) -> None:
+        """A named optimizer's constructor hands over its `**options` and its other arguments."""
+        recipe = self._recipe
+        settings = recipe.settings(type(self).__name__, options, named)
+        Optimizer.__init__(self, params, recipe.rule, apply=recipe.apply, **settings)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step. `closure`, if given, first recomputes the loss, which is returned."""
@@ -143,7 +155,7 @@ class Optimizer(torch.optim.Optimizer):
                 check_tensor("a parameter with param_ecc", param, dtypes=dtypes)
         # Tracing now brings a rule's mistakes to light at construction.
         settings = {**group, "param_ecc": None} if group["param_ecc"] else group
-        programs = self._stepper.programs.find(self._whole_rule, settings, group["params"])
+        programs = self._programs(settings)
         if self._backward_hooks is not None:
             check_alone(programs)
         self.param_groups.append(group)
@@ -163,7 +175,12 @@ class Optimizer(torch.optim.Optimizer):
         ]
         for group in saved["param_groups"]:
             entries = [saved["state"].get(key, {}) for key in group["params"]]
-            labels.add_label(group, entries, self._kind(), torch_has_kind=self._shares_torch_state)
+            labels.add_label(
+                group,
+                entries,
+                self._kind(),
+                torch_has_kind=self._recipe.like_torch or self._shares_torch_state,
+            )
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -184,7 +201,7 @@ class Optimizer(torch.optim.Optimizer):
             group = checkpoint.merged_group(saved, own)
             entries = self._upgrade(group, labels.with_noted_scalars(saved[labels.LABEL], entries))
             self._check_group(group)
-            programs = self._stepper.programs.find(self._whole_rule, group, group["params"])
+            programs = self._programs(group)
             for key, entry, param, program in zip(
                 saved["params"], entries, group["params"], programs, strict=True
             ):
@@ -233,7 +250,7 @@ class Optimizer(torch.optim.Optimizer):
             self._handle.param_lists = [group["params"] for group in self.param_groups]
             self._is_built = True
             for group in self.param_groups if "_version" not in state else ():
-                programs = self._stepper.programs.find(self._whole_rule, group, group["params"])
+                programs = self._programs(group)
                 for param, program in zip(group["params"], programs, strict=True):
                     checkpoint.mark_absolute_z(self.state.get(param, {}), program)
 
@@ -248,12 +265,16 @@ class Optimizer(torch.optim.Optimizer):
         return not self._stepper.programs.have_stateful_stages
 
     def _attach_engine(self) -> None:
-        self._stepper = Stepper(takes_sparse=self._takes_sparse)
+        self._stepper = Stepper(takes_sparse=self._recipe.takes_sparse)
         self._handle = Handle(self)
         self._backward_hooks: BackwardHooks | None = None
         self._weights_are_swapped = False
         self._corrections = Corrections()
         self._may_have_absolute_z = True
+
+    def _programs(self, group: dict[str, Any]) -> list[Program]:
+        """The traced and scheduled rule, for each of the group's parameters."""
+        return self._stepper.programs.find(self._whole_rule, group, group["params"])
 
     def _kind(self) -> str:
         """What the state means. For a rule of the user's, the built-in averages in it tell."""
@@ -286,10 +307,12 @@ class Optimizer(torch.optim.Optimizer):
         if (scale := self.__dict__.get("grad_scale")) is not None:
             unscale_grads((x for group in self.param_groups for x in group["params"]), scale)
 
-    def _step(self, grad_of: GradOf = own_grad) -> None:
+    def _step(self, grad_of: GradOf = own_grad, extras: Any = None) -> None:
+        """Step every group. Whole-tensor stages find `extras` in their stacks meanwhile."""
         self._check_ready()
         scaling = {name: self.__dict__[name] for name in _SET_BY_SCALER if name in self.__dict__}
-        self._stepper.step(self, scaling, grad_of)
+        self._stepper.step(self, scaling, grad_of, extras)
+        self._recipe.conventions.after_step(self, grad_of)
 
     def _step_alone(self, param: Tensor, group_index: int) -> None:
         raise_pending_fault()
@@ -311,6 +334,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _whole_rule(self, update: Value, step: Step) -> Value:
         return chain(
+            self._recipe.conventions.prepare,
             schedules,
             prepare_gradient,
             self._chosen_clipping("gradient_clipping", step),
@@ -323,15 +347,19 @@ class Optimizer(torch.optim.Optimizer):
 
     def _chosen_clipping(self, name: str, step: Step) -> Rule:
         choice = step.option(name)
-        options.check_clipping(name, choice, self._clippings)  # The group may have been edited.
+        options.check_clipping(
+            name, choice, self._recipe.conventions.clippings
+        )  # The group may have been edited.
         return self._clipping(choice)
 
     def _clipping(self, choice: str | Rule | None) -> Rule:
-        return self._clippings[choice] if isinstance(choice, str) else choice or identity
+        return self._recipe.conventions.clipping(choice)
 
     def _check_group(self, group: dict[str, Any]) -> None:
         """Raise for bad settings. It sees the defaults, each new group and each loaded one."""
-        options.check_group(group, self._clippings)
+        self._recipe.conventions.check_group(group)
+        if "betas" in group:
+            options.check_betas(group, self._recipe.betas)
 
     def _upgrade(self, group: dict[str, Any], entries: list[Any]) -> list[Any]:
         """Adapt a group's settings and its parameters' state, which may have come from torch."""

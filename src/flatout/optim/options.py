@@ -1,14 +1,17 @@
-"""The keyword-only options that every optimizer takes, and the checks on a group's settings."""
+"""What an optimizer's class declares, the options that all take, and the checks on settings."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self, TypedDict
 
 import numpy
 import torch
 from torch import Tensor
 
-from flatout.optim.compiler.tracing import Rule
+from flatout.optim.executor.batch import GradOf
 from flatout.optim.executor.formats import check_storage
+from flatout.optim.rules import CLIPPINGS, Rule, Step, Value, descend, identity
 from flatout.runtime.checks import check_choice, check_integer, check_number
 
 Betas = tuple[float | Tensor, float | Tensor]
@@ -57,6 +60,89 @@ DEFAULTS: Options = {
 }
 
 _SWITCHES = [name for name, default in DEFAULTS.items() if isinstance(default, bool)]
+
+
+class Conventions:
+    """What a library's optimizers have in common. These are Flatout's; `compat` has HeavyBall's."""
+
+    clippings: ClassVar[Mapping[str, Rule]] = CLIPPINGS
+    defaults: ClassVar[Mapping[str, Any]] = {}  # Group settings besides `DEFAULTS`.
+
+    def accept(self, owner: str, options: dict[str, Any], lacks: Collection[str]) -> dict[str, Any]:
+        """The settings for the common keywords that class `owner` was given. Others raise."""
+        check_options(options)
+        return options
+
+    def check_group(self, group: dict[str, Any]) -> None:
+        check_group(group, self.clippings)
+
+    def clipping(self, choice: Any) -> Rule:
+        """The rule for a value of `gradient_clipping` or `update_clipping`."""
+        return self.clippings[choice] if isinstance(choice, str) else choice or identity
+
+    def prepare(self, update: Value, step: Step) -> Value:
+        """The rule that comes before all others."""
+        return update
+
+    def after_step(self, optimizer: Any, grad_of: GradOf) -> None:
+        """Called when `optimizer` has stepped all its groups."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a named optimizer declares, as keywords of its `class` statement.
+
+        class Lion(Optimizer, rule=rules.lion, betas=2):
+            def __init__(self, params, lr=1e-4, betas=(0.9, 0.99), **options):
+                self._build(params, options, lr=lr, betas=betas)
+
+    A subclass inherits what it leaves out, and adds to `keywords`, `extras` and `fixed`.
+
+    Attributes:
+        rule: Maps the gradient to the update.
+        apply: Moves the parameter by the update.
+        keywords: Settings, with defaults, that arrive in `**options`. The signature shows them.
+        extras: Further keywords for the signature, which the class takes out in its own `_build`.
+        fixed: Entries of every group that no argument sets.
+        betas: How many `betas` a group must have, if it has any.
+        lacks: Common keywords of the conventions that this class refuses.
+        like_torch: `torch.optim` has the class too, and keeps the same state.
+    """
+
+    rule: Rule = identity
+    apply: Rule = descend
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+    extras: Mapping[str, Any] = field(default_factory=dict)
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    betas: int | None = None
+    conventions: Conventions = field(default_factory=Conventions)
+    lacks: tuple[str, ...] = ()
+    takes_sparse: bool = False
+    like_torch: bool = False
+
+    def extended(self, declared: dict[str, Any]) -> Self:
+        merged = declared.keys() & {"keywords", "extras", "fixed"}
+        return replace(self, **declared | {x: {**getattr(self, x), **declared[x]} for x in merged})
+
+    def settings(
+        self, owner: str, options: Mapping[str, Any], named: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """The groups' defaults, from a constructor's `**options` and its `named` arguments."""
+        own = {name: options.get(name, default) for name, default in self.keywords.items()}
+        common = {name: value for name, value in options.items() if name not in own}
+        common = self.conventions.accept(owner, common, self.lacks)
+        return {**self.conventions.defaults, **own, **named, **common, **self.fixed}
+
+    def signature(self, constructor: Callable[..., None]) -> inspect.Signature:
+        """That of `constructor`, with `keywords` and `extras` before its `**options`."""
+        _, *named = inspect.signature(constructor).parameters.values()
+        if named and named[-1].kind is inspect.Parameter.VAR_KEYWORD:
+            named[-1:-1] = (
+                inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
+                for name, default in {**self.keywords, **self.extras}.items()
+                if all(name != parameter.name for parameter in named)
+            )
+        return inspect.Signature(named)
 
 
 def plain(setting: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -13,13 +13,14 @@ from torch.optim.optimizer import ParamsT
 
 from flatout.optim import Optimizer, rules
 from flatout.optim.compiler.tracing import STEP
-from flatout.optim.executor.members import GradOf, own_grad
+from flatout.optim.executor.batch import GradOf
 from flatout.optim.executor.stages import Stack, Stage
 from flatout.optim.modern import check_family_settings
-from flatout.optim.options import check_hyper
+from flatout.optim.options import Conventions, check_hyper
 from flatout.optim.rules import Rule, Step, Value
 from flatout.optim.rules.options import first_beta
 from flatout.runtime.checks import check_choice
+from flatout.runtime.private import foreach_add_
 
 _FLAGS = {
     "cautious_weight_decay": False,
@@ -79,76 +80,77 @@ class _ListFunction(Stage):
         return updates if results is None else torch.cat([x.reshape(-1) for x in results])
 
 
-class Preset(Optimizer):
-    """An optimizer with HeavyBall's conventions.
+class HeavyBall(Conventions):
+    """HeavyBall's flags and clippings, and its way of stepping.
 
     Averages are stored debiased and in fp32, all parameters of a group share one step count, and
     `step()` consumes the gradients.
-
-    Args:
-        flags: The common flags that the caller gave, under HeavyBall's names.
-        **settings: The class's own hyperparameters, and `apply`.
     """
 
-    _clippings: ClassVar[Mapping[str, Rule]] = _CLIPPINGS
-    _lacks: ClassVar[tuple[str, ...]] = ()  # Common flags that this class does not take.
+    clippings: ClassVar[Mapping[str, Rule]] = _CLIPPINGS
+    defaults: ClassVar[Mapping[str, Any]] = _FLAGS | {"debiased": True}
 
-    def __init__(
-        self, params: ParamsT, rule: Rule, flags: Mapping[str, Any], **settings: Any
-    ) -> None:
-        flags = dict(flags)
-        if "foreach" in flags:
-            warnings.warn("foreach is deprecated; use multi_tensor", FutureWarning, stacklevel=3)
-            flags["multi_tensor"] = flags.pop("foreach")
-        for name in flags:
-            if name not in _FLAGS or name in self._lacks:
-                raise TypeError(
-                    f"{type(self).__name__} got an unexpected keyword argument {name!r}"
-                )
-        settings = {**_FLAGS, **settings, **flags, "debiased": True}
-        super().__init__(params, rule, **settings)
+    def accept(self, owner: str, options: dict[str, Any], lacks: Collection[str]) -> dict[str, Any]:
+        if "foreach" in options:
+            warnings.warn("foreach is deprecated; use multi_tensor", FutureWarning, stacklevel=5)
+            options["multi_tensor"] = options.pop("foreach")
+        for name in options:
+            if name not in _FLAGS or name in lacks:
+                raise TypeError(f"{owner} got an unexpected keyword argument {name!r}")
+        return options
 
-    def _step(self, grad_of: GradOf = own_grad) -> None:
-        super()._step(grad_of)
-        for group in self.param_groups:
-            idle = [param for param in group["params"] if grad_of(param) is None]
-            if idle and self._backward_hooks is None:
-                self._count_missed_step(idle)
-            if group["consume_grad"]:
-                for param in group["params"]:
-                    param.grad = None
-
-    def _count_missed_step(self, params: list[Tensor]) -> None:
-        counts: dict[torch.device, list[Tensor]] = {}
-        for param in params:
-            state = self.state[param]
-            if STEP not in state:
-                state[STEP] = torch.zeros((), dtype=torch.float32, device=param.device)
-            counts.setdefault(state[STEP].device, []).append(state[STEP])
-        overflow = self.__dict__.get("found_inf")
-        for device, tensors in counts.items():
-            if overflow is None:
-                torch._foreach_add_(tensors, 1)
-            else:
-                taken = (overflow == 0).reshape(()).to(device, torch.float32)
-                torch._foreach_add_(tensors, [taken] * len(tensors))
-
-    def _check_group(self, group: dict[str, Any]) -> None:
+    def check_group(self, group: dict[str, Any]) -> None:
         name = str(group["storage_dtype"]).removeprefix("torch.")
         check_choice("storage_dtype", name, _STORAGE_DTYPES)
         group["state_dtype"] = _STORAGE_DTYPES[name]
         check_choice("orig_shapes", group["orig_shapes"], (None,))
-        super()._check_group(group)
+        super().check_group(group)
         check_family_settings(group)
         check_hyper("mars_gamma", group["mars_gamma"], below=1)
 
-    def _whole_rule(self, update: Value, step: Step) -> Value:
+    def clipping(self, choice: Any) -> Rule:
+        if choice is None or isinstance(choice, str):
+            return super().clipping(choice)
+        return lambda update, step: step._whole(_ListFunction(choice), update)
+
+    def prepare(self, update: Value, step: Step) -> Value:
         if step.enabled("mars"):  # Its factor is β1·γ/(1 − γ), where the paper's is γ·β1/(1 − β1).
             gamma = step.hyper("mars_gamma")
             step.override("mars_gamma", gamma * (1 - first_beta(step)) / (1 - gamma))
-        return super()._whole_rule(update, step)
+        return update
 
-    def _clipping(self, choice: Any) -> Rule:
-        if choice is None or isinstance(choice, str):
-            return super()._clipping(choice)
-        return lambda update, step: step._whole(_ListFunction(choice), update)
+    def after_step(self, optimizer: Optimizer, grad_of: GradOf) -> None:
+        for group in optimizer.param_groups:
+            idle = [param for param in group["params"] if grad_of(param) is None]
+            if idle and optimizer._backward_hooks is None:
+                _count_missed_step(optimizer, idle)
+            if group["consume_grad"]:
+                for param in group["params"]:
+                    param.grad = None
+
+
+def _count_missed_step(optimizer: Optimizer, params: list[Tensor]) -> None:
+    counts: dict[torch.device, list[Tensor]] = {}
+    for param in params:
+        state = optimizer.state[param]
+        if STEP not in state:
+            state[STEP] = torch.zeros((), dtype=torch.float32, device=param.device)
+        counts.setdefault(state[STEP].device, []).append(state[STEP])
+    overflow = vars(optimizer).get("found_inf")
+    for device, tensors in counts.items():
+        if overflow is None:
+            foreach_add_(tensors, 1)
+        else:
+            taken = (overflow == 0).reshape(()).to(device, torch.float32)
+            foreach_add_(tensors, [taken] * len(tensors))
+
+
+class Preset(Optimizer, conventions=HeavyBall()):
+    _clippings = _CLIPPINGS
+    _lacks: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(
+        self, params: ParamsT, rule: Rule, flags: Mapping[str, Any], **settings: Any
+    ) -> None:
+        flags = HeavyBall().accept(type(self).__name__, dict(flags), self._lacks)
+        super().__init__(params, rule, **{**HeavyBall.defaults, **settings, **flags})

@@ -1,15 +1,15 @@
 """HeavyBall's first-order and schedule-free optimizers. `**flags` are its common flags."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from flatout.compat.heavyball.base import Preset
-from flatout.optim import modern, rules
+from flatout.compat.heavyball.base import HeavyBall
+from flatout.optim import Optimizer, modern, rules
 from flatout.optim.modes import ScheduleFreeModes, SwappingModes
-from flatout.optim.options import Betas, check_betas, check_hyper
-from flatout.optim.rules import Rule, Step, Value
+from flatout.optim.options import Betas, check_hyper
+from flatout.optim.rules import Step, Value
 from flatout.optim.rules.descent import decay_unless_decoupled
 
 # HeavyBall does not pass its `eps` on to these rules.
@@ -17,12 +17,18 @@ FIXED_EPS = 1e-8
 fixed_laprop = rules.using(rules.laprop, eps=FIXED_EPS)
 
 
-class _AdamLike(Preset):
-    _direction: ClassVar[Rule]
-    _movement: ClassVar[Rule] = rules.descend
-    _beta_count: ClassVar[int] = 2
-    _ignores_update_clipping: ClassVar[bool] = False
+class _Unclipped(HeavyBall):
+    """HeavyBall ignores `update_clipping` in the classes that have these conventions."""
 
+    def check_group(self, group: dict[str, Any]) -> None:
+        super().check_group(group)
+        group["update_clipping"] = None
+
+
+_UNCLIPPED = _Unclipped()
+
+
+class _AdamLike(Optimizer, conventions=HeavyBall(), betas=2):
     def __init__(
         self,
         params: ParamsT,
@@ -37,72 +43,46 @@ class _AdamLike(Preset):
         flags |= {"cautious_weight_decay": cautious_weight_decay, "warmup_steps": warmup_steps}
         self._build(params, flags, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
 
-    def _build(self, params: ParamsT, flags: dict[str, Any], **settings: Any) -> None:
-        cls = type(self)
-        super().__init__(params, cls._direction, flags, apply=cls._movement, **settings)
 
-    def _check_group(self, group: dict[str, Any]) -> None:
-        super()._check_group(group)
-        check_betas(group, self._beta_count)
-        if self._ignores_update_clipping:
-            group["update_clipping"] = None
-
-
-class AdamW(_AdamLike):
+class AdamW(_AdamLike, rule=rules.adam):
     """m̂ / max(√v̂, eps), with decoupled decay."""
 
-    _direction = rules.adam
 
-
-class LaProp(_AdamLike):
+class LaProp(_AdamLike, rule=fixed_laprop):
     """Momentum of the normalised gradient."""
 
-    _direction = fixed_laprop
 
-
-class SignLaProp(_AdamLike):
+class SignLaProp(_AdamLike, rule=rules.chain(fixed_laprop, rules.grafted_sign)):
     """The signs of LaProp's update, at that update's norm."""
 
-    _direction = rules.chain(fixed_laprop, rules.grafted_sign)
 
-
-class OrthoLaProp(_AdamLike):
+class OrthoLaProp(_AdamLike, rule=rules.chain(rules.orthogonal_to_param, fixed_laprop)):
     """LaProp on the part of the gradient that is orthogonal to the parameter."""
 
-    _direction = rules.chain(rules.orthogonal_to_param, fixed_laprop)
 
-
-class LaPropOrtho(_AdamLike):
+class LaPropOrtho(_AdamLike, rule=rules.chain(fixed_laprop, rules.orthogonal_to_param)):
     """The part of LaProp's update that is orthogonal to the parameter."""
 
-    _direction = rules.chain(fixed_laprop, rules.orthogonal_to_param)
 
-
-class UnscaledAdamW(_AdamLike):
+class UnscaledAdamW(_AdamLike, rule=rules.using(rules.unscaled_adam, eps=FIXED_EPS)):
     """LaProp's update, scaled back to the size of the gradient."""
 
-    _direction = rules.using(rules.unscaled_adam, eps=FIXED_EPS)
 
-
-class ADOPT(_AdamLike):
+class ADOPT(_AdamLike, rule=rules.adopt):
     """LaProp with the v of the step before, clipped as in the paper. The first step only sets v."""
 
-    _direction = rules.adopt
 
-
-class HyperBallAdamW(_AdamLike):
+class HyperBallAdamW(
+    _AdamLike,
+    rule=modern.hyperball_direction,
+    apply=modern.hyperball_descent,
+    conventions=_UNCLIPPED,
+):
     """Steps by g / √v̂, and keeps each matrix at the norm it had at first."""
 
-    _direction = modern.HyperBallAdamW._direction
-    _movement = modern.HyperBallAdamW._movement
-    _ignores_update_clipping = True
 
-
-class AdamC(_AdamLike):
+class AdamC(_AdamLike, rule=modern.adam_c, conventions=_UNCLIPPED):
     """AdamW whose decay is scaled by lr / `max_lr`, by default the constructor's lr."""
-
-    _direction = modern.AdamC._direction
-    _ignores_update_clipping = True
 
     def __init__(
         self,
@@ -122,10 +102,8 @@ class AdamC(_AdamLike):
         self._build(params, flags, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, **own)
 
 
-class RMSprop(_AdamLike):
+class RMSprop(_AdamLike, rule=rules.normalize_by_rms):
     """g / max(√v̂, eps). As in HeavyBall, `r` and `weight_lr_power` are unused."""
-
-    _direction = rules.normalize_by_rms
 
     def __init__(
         self,
@@ -145,12 +123,8 @@ class RMSprop(_AdamLike):
         self._build(params, flags, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, **own)
 
 
-class AdEMAMix(_AdamLike):
+class AdEMAMix(_AdamLike, rule=rules.ademamix, betas=3, lacks=("palm", "beta2_scale")):
     """Adam plus `alpha` times a slow average."""
-
-    _direction = rules.ademamix
-    _beta_count = 3
-    _lacks = ("palm", "beta2_scale")
 
     def __init__(
         self,
@@ -171,10 +145,8 @@ class AdEMAMix(_AdamLike):
         self._build(params, flags, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, **own)
 
 
-class NAdam(_AdamLike):
+class NAdam(_AdamLike, rule=rules.chain(decay_unless_decoupled, rules.nadam)):
     """Adam with Nesterov momentum. Coupled decay is torch's: it shrinks the weights."""
-
-    _direction = rules.chain(decay_unless_decoupled, rules.nadam)
 
     def __init__(
         self,
@@ -194,10 +166,8 @@ class NAdam(_AdamLike):
         self._build(params, flags, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, **own)
 
 
-class SUDSAdamW(_AdamLike):
+class SUDSAdamW(_AdamLike, rule=rules.using(rules.suds, eps=FIXED_EPS)):
     """AdamW in a basis that tracks the gradients' top direction."""
-
-    _direction = rules.using(rules.suds, eps=FIXED_EPS)
 
     def __init__(
         self,
@@ -217,12 +187,14 @@ class SUDSAdamW(_AdamLike):
         self._build(params, flags, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, **own)
 
 
-class SFAdamW(ScheduleFreeModes, _AdamLike):
+class SFAdamW(
+    ScheduleFreeModes,
+    _AdamLike,
+    rule=modern.schedule_free_direction,
+    apply=rules.schedule_free,
+    conventions=_UNCLIPPED,
+):
     """Schedule-free AdamW. Call `eval()` to get the averaged weights."""
-
-    _direction = modern.SFAdamW._direction
-    _movement = rules.schedule_free
-    _ignores_update_clipping = True
 
     def __init__(
         self,
@@ -242,12 +214,10 @@ class SFAdamW(ScheduleFreeModes, _AdamLike):
         self._build(params, flags, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, **own)
 
 
-class MSAMLaProp(SwappingModes, _AdamLike):
+class MSAMLaProp(
+    SwappingModes, _AdamLike, rule=rules.laprop, apply=rules.momentum_sam, conventions=_UNCLIPPED
+):
     """LaProp with gradients taken along its momentum. Call `eval()` to remove that offset."""
-
-    _direction = rules.laprop
-    _movement = rules.momentum_sam
-    _ignores_update_clipping = True
 
     def __init__(
         self,
@@ -280,10 +250,8 @@ def _heavy_ball(update: Value, step: Step) -> Value:
     return velocity.value
 
 
-class SGD(Preset):
+class SGD(Optimizer, rule=_heavy_ball, conventions=HeavyBall(), lacks=("palm", "beta2_scale")):
     """m ← βm + g, with decoupled decay."""
-
-    _lacks = ("palm", "beta2_scale")
 
     def __init__(
         self,
@@ -296,7 +264,7 @@ class SGD(Preset):
         **flags: Any,
     ) -> None:
         flags |= {"cautious_weight_decay": cautious_weight_decay, "warmup_steps": warmup_steps}
-        super().__init__(params, _heavy_ball, flags, lr=lr, beta=beta, weight_decay=weight_decay)
+        self._build(params, flags, lr=lr, beta=beta, weight_decay=weight_decay)
 
     def _check_group(self, group: dict[str, Any]) -> None:
         check_hyper("beta", group["beta"], at_least=0, below=1)

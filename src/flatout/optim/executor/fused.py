@@ -16,8 +16,7 @@ from flatout.optim.compiler import kernels
 from flatout.optim.compiler.graph import Node
 from flatout.optim.compiler.program import Buffer, Program
 from flatout.optim.compiler.source import given_scalars, pass_source, scalar_source, writer_source
-from flatout.optim.executor.members import Gradients
-from flatout.optim.executor.runner import Operands, Scalar
+from flatout.optim.executor.runner import Gradients, Operands, Scalar
 from flatout.optim.executor.table import Column, Columns, fill_table
 from flatout.optim.executor.tiles import lanes_for
 from flatout.runtime.device import is_capturing

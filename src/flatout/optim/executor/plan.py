@@ -12,9 +12,8 @@ from torch import Tensor
 
 from flatout.optim.compiler.program import Program
 from flatout.optim.compiler.tracing import STEP, Rule, Settings, trace
-from flatout.optim.executor.batch import Batch
+from flatout.optim.executor.batch import Batch, GradOf, Member, check_grad
 from flatout.optim.executor.formats import PARAM
-from flatout.optim.executor.members import GradOf, Member, check_grad
 from flatout.optim.executor.noise import parameter_seed
 from flatout.optim.executor.shards import is_fsdp1_piece, is_sharded, local, sharding_of
 from flatout.optim.executor.state import complete_state, strides_for

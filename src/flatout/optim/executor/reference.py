@@ -15,8 +15,7 @@ from flatout.optim.compiler.program import Buffer, Program, Round
 from flatout.optim.compiler.tracing import STEP
 from flatout.optim.executor import noise
 from flatout.optim.executor.layout import flat
-from flatout.optim.executor.members import Gradients
-from flatout.optim.executor.runner import Operands, Scalar
+from flatout.optim.executor.runner import Gradients, Operands, Scalar
 from flatout.optim.executor.scalars import DeviceScalars, HostScalars
 from flatout.runtime.integers import ceil_div
 from flatout.runtime.precision import wide_dtype, working_dtype

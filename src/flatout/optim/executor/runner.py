@@ -1,17 +1,24 @@
 """What a batch hands to the code that does its arithmetic."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from flatout.optim.compiler.graph import Node
 from flatout.optim.compiler.program import Buffer, Program
-from flatout.optim.executor.members import Gradients
 
 Scalar = float | Tensor
+
+
+class Gradients(NamedTuple):
+    """One step's gradients, each in its parameter's walking order."""
+
+    tensors: Sequence[Tensor | None] = ()
+    addresses: Sequence[int] = ()  # The very same list for as long as they stay where they are.
+    stepped: Sequence[Tensor] = ()  # The members' tensors that have one.
 
 
 @dataclass(frozen=True)

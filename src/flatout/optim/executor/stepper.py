@@ -12,7 +12,7 @@ from torch import Tensor
 
 from flatout.optim.compiler.tracing import Settings, Step
 from flatout.optim.compiler.values import Value
-from flatout.optim.executor.members import GradOf, own_grad
+from flatout.optim.executor.batch import GradOf, own_grad
 from flatout.optim.executor.plan import Entry, Plan, Programs, check_alone, check_steppable
 from flatout.optim.executor.sparse import Rows, touches_only_given_rows
 from flatout.optim.executor.totals import run_plans
@@ -48,7 +48,7 @@ class Stepper:
         self._states = States(entries, functools.partial(_forget_plans, weakref.ref(self)))
         return self._states
 
-    def step(self, owner: Owner, scaling: Settings, grad_of: GradOf) -> None:
+    def step(self, owner: Owner, scaling: Settings, grad_of: GradOf, extras: Any) -> None:
         """Step every group. All is checked before the first write."""
         with torch.no_grad():
             plans: list[Plan] = []
@@ -59,7 +59,7 @@ class Stepper:
                 dense_grad_of = functools.partial(_unless_in, rows, grad_of) if rows else grad_of
                 plans.append(self._plan(owner, index, params, group, settings, dense_grad_of))
                 sparse += rows.values()
-            run_plans([*plans, *(each.plan for each in sparse)], owner._add_over_owners)
+            run_plans([*plans, *(each.plan for each in sparse)], owner._add_over_owners, extras)
             for each in sparse:
                 each.put_back()
 

@@ -32,11 +32,13 @@ class _Waiter:
         return True
 
 
-def run_plans(plans: Sequence[Plan], add_over_owners: Callable[[Tensor], Tensor]) -> None:
+def run_plans(
+    plans: Sequence[Plan], add_over_owners: Callable[[Tensor], Tensor], extras: object = None
+) -> None:
     """Run prepared plans. `add_over_owners` completes a sum of the delegated parameters' terms."""
     waiting = []
     for index, plan in enumerate(plans):
-        runs = [(batch.run(), batch.program, batch.has_stand_ins) for batch in plan.batches]
+        runs = [(batch.run(extras), batch.program, batch.has_stand_ins) for batch in plan.batches]
         runs += [(_no_terms(each, device), each, True) for each, device in plan.delegated.items()]
         for run, program, is_delegated in runs:
             if not program.totals:
