@@ -48,6 +48,7 @@ def sparse_coding():
 
 def embeddings():
     ids, offsets = torch.randint(1001, (333,)), torch.tensor([0, 5, 5, 200])
+    ids[0], ids[-1] = 0, 1000  # Only the last id reaches the end of the first core.
     bag = TTEmbeddingBag(1001, 24, 5, fused_optimizer="adagrad", cache_size=9)
     bag(ids, offsets).sum().backward()
     bag.populate_cache()
@@ -106,6 +107,7 @@ def test_no_kernel_strays_out_of_its_tensors(family):
 
 if __name__ == "__main__":
     torch.set_default_device("cuda")
+    torch.manual_seed(0)
     # Without that cache, nothing can be captured in a graph.
     with (
         flatout.backend("triton"),

@@ -89,6 +89,10 @@ class Compiler:
                 )
         return pending[90].result()
 
+    def run(self, program):
+        """Run `program()` where kernels compile for sm_90, with nothing else replaced."""
+        self._children[90].submit(_run, inspect.getfile(program), program.__name__).result()
+
 
 def _pose_as(card):
     os.environ.pop("TRITON_INTERPRET", None)
@@ -107,6 +111,10 @@ def _pose_as(card):
     # The kernels must see that this is no interpreter, and `use_kernel` must accept CPU tensors.
     importlib.import_module("flatout.runtime.kernel_helpers")
     importlib.import_module("flatout.runtime.backend").interpreting = lambda: True
+
+
+def _run(path, name):
+    runpy.run_path(path)[name]()
 
 
 def _compile(path, name, arguments):

@@ -14,7 +14,7 @@ from torch import Tensor, is_grad_enabled
 
 from flatout.runtime.backend import current_backend
 from flatout.runtime.device import is_capturing, stream_id
-from flatout.runtime.private import is_in_forward_ad, tensor_guard
+from flatout.runtime.private import forward_ad_level, tensor_guard
 
 T = TypeVar("T")
 
@@ -22,7 +22,8 @@ CAPACITY = 1024
 _VARIANTS = 4  # Of calls that differ only in what their guards check.
 
 # For functions that build launches and plans from shapes, dtypes and devices, never from contents.
-cached = functools.lru_cache(maxsize=CAPACITY)
+cached_up_to = functools.lru_cache
+cached = cached_up_to(CAPACITY)
 
 
 class CallMemo:
@@ -35,7 +36,7 @@ class CallMemo:
 
     def __init__(self, capacity: int = CAPACITY) -> None:
         # For each kind of call: a guard, the function to run, the backend and the grad mode.
-        self._variants: Any = functools.lru_cache(capacity)(lambda *_: [])
+        self._variants: Any = cached_up_to(capacity)(lambda *_: [])
 
     def recall(self, call: Hashable, first: Any, second: Any = None) -> Any:
         """The result of a call like one that was remembered, or None.
@@ -43,22 +44,25 @@ class CallMemo:
         `call` names the op and its arguments other than the one or two tensors.
         """
         try:
-            variants = self._variants(call, first.shape, first.dtype)
-        except (AttributeError, RuntimeError, TypeError):  # The arguments are not even valid.
-            return None
+            variants = self._variants(
+                call, first.shape, first.dtype, second is None or second.shape
+            )
+        except (AttributeError, RuntimeError, TypeError):
+            return None  # Not valid; or nested, on which a guard would abort the process.
         for fits, run, backend, grad_mode in variants:
             if (
                 (fits(first) if second is None else fits(first, second))
                 and backend == current_backend()
                 and grad_mode is is_grad_enabled()
-                and not is_in_forward_ad()
+                and forward_ad_level() < 0
             ):
                 return run(first) if second is None else run(first, second)
         return None
 
     def remember(self, call: Hashable, run: Callable[..., T], *tensors: Tensor) -> T:
         """Return `run(*tensors)`, and let `recall` do so for tensors like these."""
-        variants = self._variants(call, tensors[0].shape, tensors[0].dtype)
+        first, *second = tensors
+        variants = self._variants(call, first.shape, first.dtype, not second or second[0].shape)
         newest = (tensor_guard(tensors), run, current_backend(), is_grad_enabled())
         variants[:] = [newest, *variants][:_VARIANTS]
         return run(*tensors)
@@ -88,11 +92,14 @@ class Scratch(Generic[T]):
                     memory = alive[key] = allocate(*key[2:])
             return memory
 
-        self._find = functools.lru_cache(capacity)(find)
+        self._find = cached_up_to(capacity)(find)
 
-    def __call__(self, device: torch.device, *key: Hashable) -> T:
-        if is_capturing(device):  # A graph may be replayed on any stream, so it owns its memory.
-            return self._allocate(device, *key)
+    def __call__(
+        self, device: torch.device, *key: Hashable, captured: Callable[[], T] | None = None
+    ) -> T:
+        """A graph may be replayed on any stream, so it gets memory of its own, or `captured()`."""
+        if is_capturing(device):
+            return self._allocate(device, *key) if captured is None else captured()
         return self._find(stream_id(device), threading.get_ident(), device, *key)
 
     def clear(self) -> None:

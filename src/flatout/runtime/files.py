@@ -169,7 +169,7 @@ def validated(path: StrPath, document: object, schema: type[T]) -> T:
     """What was read from `path`, as `schema`: a dataclass, or any type that msgspec takes."""
     try:
         return msgspec.convert(document, schema)
-    except (msgspec.ValidationError, RecursionError) as error:
+    except (msgspec.ValidationError, RecursionError, UnicodeEncodeError) as error:
         raise BadFileError(path, f"is damaged: {error}") from error
 
 

@@ -13,7 +13,6 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -42,6 +41,12 @@ def _find(name: str) -> Any:
                 raise _unsupported("torch", name.replace(":", "."))
 
         return Missing
+
+
+def _reader(module: str, variable: str) -> Callable[[], Any]:
+    """Reads a module's variable, for less than a Python function would cost."""
+    found = _find(f"{module}:{variable}")
+    return found if isinstance(found, type) else functools.partial(getattr, _find(module), variable)
 
 
 def _from(package: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
@@ -136,13 +141,11 @@ _has_storage = _find("torch._C:_has_storage")
 _is_zero_tensor = _find("torch:Tensor._is_zerotensor")
 _is_jit_tracing = _find("torch._C:_is_tracing")
 _dispatch_modes = _find("torch._C:_len_torch_dispatch_stack")
-
-
-def is_in_forward_ad() -> bool:
-    try:  # Every small op asks, so this does without `_from`.
-        return forward_ad._current_level >= 0
-    except AttributeError as error:
-        raise _unsupported("torch", "forward_ad._current_level") from error
+forward_ad_level = _reader("torch.autograd.forward_ad", "_current_level")  # -1 outside it.
+# The public property costs six times as much, on every float32 product.
+float32_precision = functools.partial(
+    _find("torch._C:_get_fp32_precision_getter"), "cuda", "matmul"
+)
 
 
 def is_intercepted(tensor: Tensor) -> bool:
@@ -153,7 +156,7 @@ def is_intercepted(tensor: Tensor) -> bool:
         or _dispatch_modes()
         or is_in_functorch()
         or _is_jit_tracing()
-        or is_in_forward_ad()
+        or forward_ad_level() >= 0
     )
 
 
@@ -171,6 +174,17 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
 @_from("torch")
 def own_modules(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
+
+
+@_from("torch")
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+@_from("torch")
+def unregister(library: torch.library.Library) -> None:
+    """Take a library's kernels out of the dispatcher now, and not when it is collected."""
+    library._destroy()
 
 
 # Optimizers.
