@@ -1,9 +1,7 @@
 site_name: Flatout
 strict: true
 theme:
-  name: material
-  font: false
-markdown_extensions: [tables, pymdownx.superfences]
+  name: readthedocs
 validation:
   anchors: warn
   omitted_files: warn
@@ -17,7 +15,6 @@ plugins:
           options:
             filters: ["!^_"]
             merge_init_into_class: true
-            separate_signature: true
             show_bases: false
             show_root_heading: true
             show_source: false

@@ -7,6 +7,7 @@ still works, and the call that needs it raises `UnsupportedVersionError`.
 import contextlib
 import functools
 import importlib.metadata
+import operator
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
@@ -101,7 +102,7 @@ def kernel_interface(compiled: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 _TensorGuards = _find("torch._C._dynamo.guards:TensorGuards")
 _compare_addresses = getattr(torch._C, "_tensors_data_ptrs_at_indices_equal", None)
-tensor_version = _from("torch")(lambda tensor: tensor._version)
+tensor_version = _find("torch._C:TensorBase._version.__get__")
 uncoalesced_values = _find("torch:Tensor._values")
 without_torch_function = _find("torch._C:_disabled_torch_function_impl")
 tree_leaves = _find("torch.utils._pytree:tree_leaves")
@@ -222,11 +223,7 @@ def overflow_flags(scaler: torch.amp.GradScaler, optimizer: object) -> dict[torc
 
 # Distributed.
 
-
-@_from("torch")
-def local_shards(sharded: Sequence[Any]) -> list[Tensor]:
-    """This rank's part of each DTensor. `to_local` goes through autograd."""
-    return [tensor._local_tensor for tensor in sharded]
+local_shard = operator.attrgetter("_local_tensor")  # `DTensor.to_local` goes through autograd.
 
 
 @_from("torch")
@@ -282,13 +279,13 @@ def is_changed_in_trace(value: object) -> bool:
     return value in effects and effects.is_modified(effects[value])
 
 
-def keep_in_order(operator: Any) -> None:
+def keep_in_order(op: Any) -> None:
     """Have compiled graphs keep the calls of a custom op that returns nothing, in their order."""
     ordered = _find("torch._library.effects:EffectType.ORDERED")
     if isinstance(ordered, type):
-        operator.register_fake(ordered)  # The stand-in, which raises when the op is traced.
+        op.register_fake(ordered)  # The stand-in, which raises when the op is traced.
     else:
-        operator.register_effect(ordered)
+        op.register_effect(ordered)
 
 
 @_from("torch")
