@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from flatout.optim.matrix.newton_schulz import schedule
+from flatout.optim.linalg.newton_schulz import schedule
 
 MUONS = ["Muon", "MuonAdamW", "MuonLaProp", "Scion"]
 SOAPS = ["SOAP", "SOLP", "SOAPNAdam", "SOAPAdEMAMix", "KLSOAP", "KLShampoo"]

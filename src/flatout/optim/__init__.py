@@ -2,10 +2,10 @@
 
 from flatout.optim import rules
 from flatout.optim.classic import SGD, Adagrad, Adam, AdamW, NAdam, RAdam, RMSprop
-from flatout.optim.matrix.muon import Muon, MuonAdamW, MuonLaProp, Scion
-from flatout.optim.matrix.newton_schulz import orthogonalize
-from flatout.optim.matrix.psgd import LATHER, PSGDLRA, PSGDPRO, QSGD, PSGDKron
-from flatout.optim.matrix.soap import (
+from flatout.optim.linalg.newton_schulz import orthogonalize
+from flatout.optim.matrix.muon.optimizers import Muon, MuonAdamW, MuonLaProp, Scion
+from flatout.optim.matrix.psgd.optimizers import LATHER, PSGDLRA, PSGDPRO, QSGD, PSGDKron
+from flatout.optim.matrix.soap.optimizers import (
     KLSOAP,
     SOAP,
     SOLP,
@@ -19,7 +19,6 @@ from flatout.optim.matrix.soap import (
     SOAPAdEMAMix,
     SOAPNAdam,
 )
-from flatout.optim.matrix.wrappers import SAMWrapper, SplitOpt
 from flatout.optim.modern import (
     ADOPT,
     AdamC,
@@ -36,6 +35,7 @@ from flatout.optim.modern import (
     UnscaledAdamW,
 )
 from flatout.optim.optimizer import Optimizer
+from flatout.optim.wrappers import SAMWrapper, SplitOpt
 
 __all__ = [
     "ADOPT",

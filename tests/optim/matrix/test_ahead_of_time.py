@@ -1,8 +1,8 @@
 import torch
 
 from flatout import optim
+from flatout.optim.linalg.factorizations import invert_upper, orthonormalize
 from flatout.optim.matrix import probes
-from flatout.optim.matrix.factorizations import invert_upper, orthonormalize
 
 
 def every_kernel():

@@ -1,8 +1,13 @@
 import pytest
 import torch
 
-from flatout.optim.matrix.eigenbases import shifted_power_step, sorted_power_step
-from flatout.optim.matrix.factorizations import eigenbasis, invert_upper, orthonormalize
+from flatout.optim.linalg.factorizations import (
+    eigenbasis,
+    invert_upper,
+    orthonormalize,
+    shifted_power_step,
+    sorted_power_step,
+)
 from support.accuracy import relative_error
 from support.matrix_problems import with_spectrum
 

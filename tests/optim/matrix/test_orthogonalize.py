@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.optim._muon import _zeropower_via_newtonschulz as torch_iteration
 
-from flatout.optim.matrix.newton_schulz import COEFFICIENT_SETS, orthogonalize
+from flatout.optim.linalg.newton_schulz import COEFFICIENT_SETS, orthogonalize
 from support.accuracy import relative_error
 from support.matrix_problems import through_singular_values, with_spectrum
 

@@ -15,8 +15,8 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 from flatout import optim
 from flatout.compat import heavyball
-from flatout.optim.matrix import exchange
-from flatout.optim.matrix.owners import assign, cost
+from flatout.optim.matrix.distributed import OwnedMatrix, assign, cost, scatter
+from flatout.runtime.collectives import Ranks
 from support.accuracy import relative_error
 from support.matrix_problems import MUONS, PSGDS, SOAPS
 from support.ranks import run_on_ranks
@@ -129,9 +129,9 @@ def unfrozen_late(mode):
     optimizer = optim.MuonAdamW.from_model(model, 0.02, **shared)
     train(model[3], optimizer, [0])
     held = sum(
-        x.whole.untyped_storage().nbytes()
-        for x in optimizer._parcels.values()
-        if not x.whole.is_meta
+        x.full.untyped_storage().nbytes()
+        for x in optimizer._owners.matrices.values()
+        if not x.full.is_meta
     )
     return train(model.requires_grad_(), optimizer, [1, 2]), held
 
@@ -328,16 +328,15 @@ def test_only_floats_are_exchanged(jobs):
 )
 @pytest.mark.parametrize("kind", ["all_to_all_single", "broadcast", "all_reduce"])
 def test_offloaded_tensors_travel_on_a_device_that_the_group_takes(backends, device, kind):
-    group, part = mock.Mock(size=lambda: 1, rank=lambda: 0), torch.ones(2, 2)
-    parcel = exchange.Parcel(0, part, part, None if kind == "broadcast" else 0)
+    ranks = Ranks(mock.Mock(dist.ProcessGroup, size=lambda: 1, rank=lambda: 0))
+    part = torch.ones(2, 2)
+    matrix = OwnedMatrix(0, part, part, None if kind == "broadcast" else 0)
     with (
         mock.patch.object(dist, "get_backend_config", return_value=backends),
         mock.patch.object(dist, kind, side_effect=InterruptedError) as collective,
         pytest.raises(InterruptedError),
     ):
-        exchange.total(part, group) if kind == "all_reduce" else exchange.distribute(
-            [parcel], group
-        )
+        ranks.sum(part) if kind == "all_reduce" else scatter([matrix], ranks)
     assert {x.device.type for x in collective.call_args.args[:2]} == {device}
 
 

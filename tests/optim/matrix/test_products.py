@@ -3,9 +3,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flatout.optim.matrix import axes, kronecker
-from flatout.optim.matrix.blocks import regions
-from flatout.optim.matrix.products import empty_padded, product
+from flatout.optim.linalg.products import (
+    empty_padded,
+    gram,
+    multiply_along,
+    product,
+)
+from flatout.optim.matrix.preconditioner import regions
+from flatout.optim.matrix.psgd import kronecker
 from support.accuracy import relative_error
 
 SPLIT_ERROR = 2e-5
@@ -70,8 +75,8 @@ def test_every_axis_of_a_tensor(backend, device, axis):
     x = torch.randn(2, 9, 3, 11, device=device)
     factor = torch.randn(2, x.shape[axis + 1], x.shape[axis + 1], device=device)
     vectors = x.double().movedim(axis + 1, 1).flatten(2)
-    assert relative_error(axes.gram(x, axis), vectors @ vectors.mT) < SPLIT_ERROR
-    axes.multiply(x, axis, factor)
+    assert relative_error(gram(x, axis), vectors @ vectors.mT) < SPLIT_ERROR
+    multiply_along(x, axis, factor)
     assert (
         relative_error(x.movedim(axis + 1, 1).flatten(2), factor.double() @ vectors) < SPLIT_ERROR
     )
@@ -80,7 +85,7 @@ def test_every_axis_of_a_tensor(backend, device, axis):
 def test_a_long_sum_is_cut_into_pieces(device):
     x, addend = torch.randn(2, 12, 20_000, device=device), torch.ones(2, 12, 12, device=device)
     expected = 2 * x.double() @ x.double().mT + 1
-    assert relative_error(axes.gram(x, 0, alpha=2, addend=addend), expected) < SPLIT_ERROR
+    assert relative_error(gram(x, 0, alpha=2, addend=addend), expected) < SPLIT_ERROR
 
 
 @pytest.mark.parametrize("side", [2, 3, 8, 9])

@@ -18,10 +18,12 @@ from flatout.compat.heavyball.elementwise import (
     SUDSAdamW,
     UnscaledAdamW,
 )
-from flatout.compat.heavyball.matrix_muon import Muon, MuonAdamW, MuonLaProp, Scion
-from flatout.compat.heavyball.matrix_psgd import LATHER, PSGDLRA, PSGDPRO, QSGD, PSGDKron
-from flatout.compat.heavyball.matrix_soap import (
+from flatout.compat.heavyball.matrix import (
     KLSOAP,
+    LATHER,
+    PSGDLRA,
+    PSGDPRO,
+    QSGD,
     SOAP,
     SOLP,
     HeavyKLShampoo,
@@ -31,10 +33,15 @@ from flatout.compat.heavyball.matrix_soap import (
     HeavySOAPNAdam,
     HeavySOLP,
     KLShampoo,
+    Muon,
+    MuonAdamW,
+    MuonLaProp,
+    PSGDKron,
+    SAMWrapper,
+    Scion,
     SOAPAdEMAMix,
     SOAPNAdam,
 )
-from flatout.compat.heavyball.matrix_wrappers import SAMWrapper
 from flatout.optim import SplitOpt
 
 __all__ = [

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from flatout.optim.executor.formats import Part, found_format, read, write
 from flatout.optim.executor.watch import watch_tensor
+from flatout.runtime import private
 from flatout.runtime.precision import working_dtype
+
+T = TypeVar("T")
 
 _STACK_ELEMENTS = 2**26
 
@@ -50,8 +53,10 @@ class Stack:
     Attributes:
         count: The number of this step, from 1. Only stacks of stateful stages keep it.
         seeds: For each parameter, an integer that follows from the `seed` option.
-        shared: For the stages' own caches.
         grads: This step's raw gradients.
+        inputs: What the optimizer passes to its stages for this step, if anything.
+        workspace: The scratch memory that the stages last used, which this keeps alive.
+        graphs: The CUDA graphs that replay the stages' launches in that memory.
     """
 
     def __init__(
@@ -75,9 +80,18 @@ class Stack:
             else (len(params), *params[0].shape)
         )
         self.count = 0
-        self.shared: dict[Any, Any] = {}
         self.grads: Sequence[Tensor] = ()
+        self.inputs: Any = None
+        self.workspace: object = None
+        self.graphs: dict[Hashable, Any] = {}
         self._stacked: dict[str, Tensor] = {}
+        self._derived: dict[Callable[[Stack], Any], Any] = {}
+
+    def derived(self, build: Callable[[Stack], T]) -> T:
+        """`build(self)`, worked out once. It must not hold the stack, or freeing waits for `gc`."""
+        if build not in self._derived:
+            self._derived[build] = build(self)
+        return self._derived[build]
 
     def state(
         self,
@@ -116,7 +130,7 @@ class Stack:
         """Replace elementwise state, rounding to nearest."""
         pieces = values.reshape(-1).split([param.numel() for param in self.params])
         if len(self._parts(name)) == 1:
-            torch._foreach_copy_([state[name].view(-1) for state in self.states], pieces)
+            private.foreach_copy_([state[name].view(-1) for state in self.states], pieces)
             return
         for param, state, piece in zip(self.params, self.states, pieces, strict=True):
             write(param, state, name, piece)

@@ -1,6 +1,5 @@
 """Random probes: a pure function of the seed, the parameter, the draw and the element."""
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ from torch import Tensor
 from flatout.optim.executor.noise import step_keys, top_bits
 from flatout.optim.executor.stages import Stack
 from flatout.runtime.backend import use_kernel
+from flatout.runtime.cache import cached
 from flatout.runtime.integers import ceil_div
 from flatout.runtime.launch import Launch
 
@@ -25,10 +25,9 @@ class Draws(NamedTuple):
 
 
 def draws_of(stack: Stack) -> Draws:
-    if Draws not in stack.shared:
-        seeds = torch.tensor(stack.seeds, dtype=torch.int32, device=stack.device)
-        stack.shared[Draws] = Draws(seeds, stack.state("probes", (), torch.int32))
-    return stack.shared[Draws]
+    """Call this through `stack.derived`: sending the seeds waits for the device."""
+    seeds = torch.tensor(stack.seeds, dtype=torch.int32, device=stack.device)
+    return Draws(seeds, stack.state("probes", (), torch.int32))
 
 
 def normal(draws: Draws, length: int, dtype: torch.dtype) -> Tensor:
@@ -56,7 +55,7 @@ def dampen(source: Tensor, draws: Draws, dampening: float) -> tuple[Tensor, Tens
     return probe, image
 
 
-@functools.cache
+@cached
 def _dampen_launch() -> Launch:
     from flatout.optim.matrix.probe_kernels import dampen_kernel
 

@@ -2,17 +2,17 @@
 
 import functools
 import math
-import threading
-import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from flatout.optim.executor.stages import Stack, Stage
+from flatout.runtime import private
 from flatout.runtime.backend import use_kernel
-from flatout.runtime.device import is_capturing, stream_id
+from flatout.runtime.cache import Scratch
+from flatout.runtime.device import is_capturing
 from flatout.runtime.graphs import Replay, capture
 from flatout.runtime.precision import without_autocast
 
@@ -25,11 +25,11 @@ class _Workspace:
     def __init__(self, device: torch.device) -> None:
         self.slots: dict[int, Tensor] = {}
         # A pool dies with its last graph and cannot be used again, so this one holds it open.
-        self._anchor = capture(functools.partial(torch.cuda._sleep, 1), device)
+        self._anchor = capture(functools.partial(private.spin_for_cycles, 1), device)
         self.pool = self._anchor.pool()
 
 
-_workspaces: weakref.WeakValueDictionary[Hashable, _Workspace] = weakref.WeakValueDictionary()
+_workspaces = Scratch(_Workspace, capacity=0)  # Each lives while a stack holds it.
 
 
 class MatrixStage(Stage):
@@ -44,6 +44,11 @@ class MatrixStage(Stage):
 
     def allocate(self, stack: Stack, index: int, dtype: torch.dtype) -> Tensor:
         return buffer(stack, index, dtype)
+
+
+def matrix_shape(shape: Sequence[int], view: str | None) -> tuple[int, int]:
+    """The shape of the matrices that a parameter holds, under a `matrix_view`."""
+    return (shape[-2], shape[-1]) if view == "batch" else (shape[0], math.prod(shape[1:]))
 
 
 def buffer(stack: Stack, slot: int, dtype: torch.dtype) -> Tensor:
@@ -75,10 +80,10 @@ def replay(stack: Stack, function: Callable[..., object], *arguments: Any) -> No
         return
     key = (workspace, _identity(arguments))
     variant = (function, *(argument is None for argument in arguments))
-    last_key, last = stack.shared.get(variant, (None, None))
+    last_key, last = stack.graphs.get(variant, (None, None))
     if key != last_key:
         last = Replay(work, device, pool=workspace.pool)
-        stack.shared[variant] = (key, last)
+        stack.graphs[variant] = (key, last)
     last()
 
 
@@ -94,9 +99,5 @@ def _workspace(stack: Stack) -> _Workspace | None:
         return None
     if not use_kernel(stack.params[0], tensor_cores=True):
         return None  # The reference's factorisations cannot be captured.
-    key = (device, stream_id(device), threading.get_ident())
-    workspace = _workspaces.get(key)
-    if workspace is None:
-        workspace = _workspaces[key] = _Workspace(device)
-    stack.shared[_Workspace] = workspace
+    stack.workspace = workspace = _workspaces(device)
     return workspace

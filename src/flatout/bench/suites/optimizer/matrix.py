@@ -15,7 +15,7 @@ from flatout.bench.case import Candidate, Case, Work
 from flatout.bench.suites.optimizer.contest import Make, Peers, Problem, make_heavyball, updates
 from flatout.bench.suites.optimizer.workloads import Shape, make_inputs, workload_shapes
 from flatout.compat import heavyball as compat
-from flatout.optim.matrix.newton_schulz import COEFFICIENT_SETS
+from flatout.optim.linalg.newton_schulz import COEFFICIENT_SETS
 from flatout.runtime.backend import backend
 
 _MUONS = ("Muon", "MuonAdamW", "MuonLaProp", "Scion")

@@ -1,6 +1,14 @@
-"""Stages that carry an update into its gradients' eigenbases and back, and keep those fresh."""
+"""SOAP's rules, and the stages that carry an update into its gradients' eigenbases and back.
+
+A rule is traced once. On each step its first stage averages the Gram matrices and rotates, a fused
+pass runs the inner optimizer, and `RotationBack` rotates back and now and then refreshes the bases.
+Factors and bases are kept in dicts by axis, and a basis holds its vectors in rows.
+"""
+
+from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -10,16 +18,89 @@ import torch
 from torch import Tensor
 
 from flatout.optim.executor.stages import Stack
-from flatout.optim.matrix import axes, eigenbases, probes
-from flatout.optim.matrix.blocks import Region, Shape, regions
-from flatout.optim.matrix.eigenbases import ByAxis
-from flatout.optim.matrix.factorizations import eigenbasis
-from flatout.optim.matrix.preconditioner import Blocks, Entry, Group, Preconditioner, advance
-from flatout.optim.matrix.schedules import Probability, logarithmic_probability
+from flatout.optim.linalg.factorizations import eigenbasis, eigenvalues, shifted_power_step
+from flatout.optim.linalg.products import (
+    balance,
+    gram,
+    gram_diagonal,
+    multiply_along,
+    product,
+)
+from flatout.optim.matrix import probes
+from flatout.optim.matrix.preconditioner import (
+    Blocks,
+    Group,
+    Preconditioner,
+    Probability,
+    Region,
+    Shape,
+    StackedState,
+    StateSpec,
+    advance,
+    regions,
+)
 from flatout.optim.matrix.workspace import MatrixStage, buffer, replay
+from flatout.optim.rules import Rule, Step, Value, maximum, where
+from flatout.optim.rules.moments import is_first_step
+
+ByAxis = dict[int, Tensor]
 
 _LEAST_SHIFT = 1e-8
-_REFRESH = "refresh"
+
+
+def in_eigenbasis(
+    inner: Rule, back: RotationBack, step: Step, *inputs: Value, counts_first_step: bool = False
+) -> Value:
+    """Run `inner` on the rotated update. The first step only finds the bases."""
+    rotated = step._whole(back.rotation, *inputs)
+    count, is_first = step.count, is_first_step(step)
+    if not counts_first_step:
+        step.count = maximum(count - 1, 1)
+    with step.frozen(is_first):
+        direction = inner(rotated, step)
+    step.count = count
+    direction = where(is_first, rotated - rotated, direction)  # Zeros, unless there is a NaN.
+    return _skipped_where(is_first, step._whole(back, direction), step)
+
+
+def _skipped_where(is_first: Value, direction: Value, step: Step) -> Value:
+    """Skip the first step, whose direction is zero. It stores no moment, so a NaN must pass."""
+    step.skip(where(is_first, direction, 1) == 0)
+    return direction
+
+
+@dataclass(frozen=True)
+class SoapRule:
+    """`inner` in the eigenbases of Shampoo's factors.
+
+    Attributes:
+        means: The first moments of `inner`, which a refresh rotates.
+        kl: Average the factors as KL-Shampoo does.
+        heavy: A refresh carries the second moment over too, and the KL update drops eigenvalues
+            under `eps`.
+    """
+
+    inner: Rule
+    means: tuple[str, ...] = ("exp_avg",)
+    kl: bool = False
+    heavy: bool = False
+
+    def __call__(self, update: Value, step: Step) -> Value:
+        rotation = ShampooRotation(kl=self.kl, heavy=self.heavy)
+        back = RotationBack(rotation, self.means, ("exp_avg_sq",) if self.heavy else ())
+        return in_eigenbasis(self.inner, back, step, update)
+
+
+@dataclass(frozen=True)
+class KLShampooRule:
+    heavy: bool = False
+
+    def __call__(self, update: Value, step: Step) -> Value:
+        is_first = is_first_step(step)
+        with step.frozen(is_first):
+            momentum = step.average("exp_avg", update, step.hyper("betas")[0])
+        direction = step._whole(KLShampooStage(heavy=self.heavy), momentum, update)
+        return _skipped_where(is_first, direction, step)
 
 
 class Whitening(NamedTuple):
@@ -38,14 +119,11 @@ class Rotation(Preconditioner):
     def least_shift(self, group: Group) -> float:
         return _LEAST_SHIFT
 
-    def rotates(self, stack: Stack) -> bool:
-        return any(blocks.by_axis("basis") for blocks in self.blocks(stack))
-
-    def leave(self, stack: Stack, x: Tensor, refresh: bool) -> Tensor:
-        """Rotate `x`, and tell the `RotationBack` what to do."""
-        if self.rotates(stack):
-            replay(stack, _rotate, self.blocks(stack), x)
-        stack.shared[_REFRESH] = refresh
+    def rotated(self, stack: Stack, state: StackedState, x: Tensor, *, refresh: bool) -> Tensor:
+        """Rotate `x`, and leave word for the `RotationBack` whether to refresh."""
+        if state.has_bases:
+            replay(stack, _rotate, state.regions, x)
+        state.refresh_due = refresh
         return x
 
 
@@ -65,11 +143,11 @@ class RotationBack(MatrixStage):
         return buffer(stack, 1, dtype)  # The pass that fills this is reading slot 0.
 
     def __call__(self, stack: Stack, x: Tensor) -> Tensor:
-        if not self.rotation.rotates(stack):
+        state = stack.derived(self.rotation.stacked_state)
+        if not state.has_bases:
             return x
-        regions = self.rotation.blocks(stack)
-        replay(stack, _rotate_back, regions, x)
-        if not stack.shared[_REFRESH]:
+        replay(stack, _rotate_back, state.regions, x)
+        if not state.refresh_due:
             return x
         names = (*self.means, *self.squares)
         moments = tuple(
@@ -78,7 +156,7 @@ class RotationBack(MatrixStage):
         )
         means, squares = moments[: len(self.means)], moments[len(self.means) :]
         shift = self.rotation.least_shift(stack.group)
-        replay(stack, _refresh, regions, self.rotation.next_basis, shift, means, squares)
+        replay(stack, _refresh, state.regions, self.rotation.next_basis, shift, means, squares)
         for name, moment in zip(names, moments, strict=True):
             stack.write(name, moment)
         return x
@@ -98,26 +176,26 @@ class ShampooRotation(Rotation):
         limit = group["max_precond_dim"]
         return regions(shape, limit, merge=group["merge_dims"], split=group["split"], squeeze=False)
 
-    def entries(self, block: Shape, group: Group) -> list[Entry]:
-        entries = [Entry("weight", None, ())] if self.kl else []
+    def specs(self, block: Shape, group: Group) -> list[StateSpec]:
+        specs = [StateSpec("weight", None, ())] if self.kl else []
         if len(block) > 1 or group["precondition_1d"]:
             for axis, side in enumerate(block):
                 if 1 < side <= group["max_precond_dim"]:
-                    entries += (Entry(name, axis, (side, side)) for name in ("factor", "basis"))
-        return entries
+                    specs += (StateSpec(name, axis, (side, side)) for name in ("factor", "basis"))
+        return specs
 
     def probability(self, group: Group) -> Probability:
         if not group["use_precond_schedule"]:
             return 1 / group["precondition_frequency"]
         scale, power = group["precond_scheduler"]
-        return functools.partial(logarithmic_probability, scale=scale, power=power)
+        return functools.partial(_logarithmic_probability, scale=scale, power=power)
 
     def scratch_bytes(self, param: Tensor, group: Group) -> int:
         return 4 * ((3 + self.kl) * param.numel() + 4 * self.largest_state(param, group))
 
     def next_basis(self, blocks: Blocks, axis: int, least_shift: float) -> Tensor:
         factor, basis = blocks.tensors["factor", axis], blocks.tensors["basis", axis]
-        return eigenbases.shifted_power_step(factor, basis, least_shift)
+        return shifted_power_step(factor, basis, least_shift)
 
     def least_shift(self, group: Group) -> float:
         return float(group["eps"]) if self.kl else _LEAST_SHIFT
@@ -126,10 +204,11 @@ class ShampooRotation(Rotation):
         return Whitening(float(group["eps"]), drop_small=self.heavy) if self.kl else None
 
     def __call__(self, stack: Stack, x: Tensor) -> Tensor:
-        regions, beta = self.blocks(stack), stack.group["shampoo_beta"]
+        state = stack.derived(self.stacked_state)
+        regions, beta = state.regions, stack.group["shampoo_beta"]
         fresh, due = advance(stack, self.probability(stack.group))
         running = len(fresh) < len(x)
-        if running and self.rotates(stack):
+        if running and state.has_bases:
             replay(stack, _observe, regions, x, beta, self.whitening(stack.group))
         for member in fresh:
             own = tuple(blocks.of(member).cleared() for blocks in regions)
@@ -137,7 +216,7 @@ class ShampooRotation(Rotation):
             for blocks in own:
                 for axis, basis in blocks.by_axis("basis").items():
                     basis.copy_(eigenbasis(blocks.tensors["factor", axis]).mT)
-        return self.leave(stack, x, due and running)
+        return self.rotated(stack, state, x, refresh=due and running)
 
 
 @dataclass(frozen=True)
@@ -150,13 +229,13 @@ class KLShampooStage(ShampooRotation):
         return super().scratch_bytes(param, group) + 8 * param.numel()
 
     def __call__(self, stack: Stack, momentum: Tensor, x: Tensor) -> Tensor:  # type: ignore[override]
-        group, regions, draws = stack.group, self.blocks(stack), probes.draws_of(stack)
-        beta = group["shampoo_beta"]
+        state, draws = stack.derived(self.stacked_state), stack.derived(probes.draws_of)
+        group, regions, beta = stack.group, state.regions, stack.group["shampoo_beta"]
         fresh, due = advance(stack, self.probability(group))
         if len(fresh) < len(x):
             settings = (beta, self.whitening(group), group["dampening"])
             replay(stack, _kl_shampoo, regions, momentum, x, draws, *settings)
-            if due and self.rotates(stack):
+            if due and state.has_bases:
                 replay(stack, _refresh, regions, self.next_basis, self.least_shift(group), (), ())
         for member in fresh:  # Last, because the lines above work on whole stacks.
             torch.mul(x[member], 0, out=momentum[member])  # Zeros, unless there is a NaN.
@@ -164,6 +243,11 @@ class KLShampooStage(ShampooRotation):
             for blocks in regions:
                 _start_at_identity(blocks.of(member).cleared(), beta, group["init_factor"])
         return momentum
+
+
+def _logarithmic_probability(step: int, scale: float, power: float) -> float:
+    """The optional schedule, 1 / (1 + log₁₀(step^scale)^power)."""
+    return 1 / (1 + (scale * math.log10(step)) ** power)
 
 
 def _start_at_identity(blocks: Blocks, beta: float, factor: float) -> None:
@@ -176,10 +260,15 @@ def _start_at_identity(blocks: Blocks, beta: float, factor: float) -> None:
 def _rotate(regions: Sequence[Blocks], x: Tensor, *, back: bool = False) -> None:
     for blocks in regions:
         with blocks.region.edit(x) as values:
-            eigenbases.rotate(values, blocks.by_axis("basis"), back=back)
+            _rotate_blocks(values, blocks.by_axis("basis"), back=back)
 
 
 _rotate_back = functools.partial(_rotate, back=True)
+
+
+def _rotate_blocks(blocks: Tensor, bases: ByAxis, *, back: bool = False) -> None:
+    for axis, basis in bases.items():
+        multiply_along(blocks, axis, basis.mT if back else basis)
 
 
 def _refresh(
@@ -196,9 +285,21 @@ def _refresh(
                 for kind in (means, squares)
             ]
             for axis, basis in blocks.by_axis("basis").items():
-                eigenbases.change_basis(
-                    basis, next_basis(blocks, axis, least_shift), axis, *moments
-                )
+                _change_basis(basis, next_basis(blocks, axis, least_shift), axis, *moments)
+
+
+def _change_basis(
+    basis: Tensor, new: Tensor, axis: int, means: Sequence[Tensor], squares: Sequence[Tensor]
+) -> None:
+    """Replace `basis`, and carry along the first and second moments that are expressed in it."""
+    if means or squares:
+        transition = product(new, basis.mT)
+        for mean in means:
+            multiply_along(mean, axis, transition)
+        for square in squares:
+            square.clamp_max_(torch.finfo(square.dtype).max / 4)  # Infinity times zero is NaN.
+            multiply_along(square, axis, transition.square())
+    basis.copy_(new)
 
 
 def _observe(regions: Sequence[Blocks], x: Tensor, beta: float, kl: Whitening | None) -> None:
@@ -221,11 +322,11 @@ def _kl_shampoo(
     for blocks in regions:
         bases, values = blocks.by_axis("basis"), _eigenvalues(blocks)
         with blocks.region.edit(momentum) as update:
-            eigenbases.rotate(update, bases)
+            _rotate_blocks(update, bases)
             _whiten(blocks, update, values, kl.eps)
-            eigenbases.rotate(update, bases, back=True)
+            _rotate_blocks(update, bases, back=True)
         _average(blocks, blocks.region.read(x), values, beta, kl)
-        axes.balance(blocks.by_axis("factor").values())
+        balance(blocks.by_axis("factor").values())
 
 
 def _whiten(blocks: Blocks, momentum: Tensor, values: ByAxis, eps: float) -> None:
@@ -238,14 +339,14 @@ def _whiten(blocks: Blocks, momentum: Tensor, values: ByAxis, eps: float) -> Non
     weight, is_kl = blocks["weight"][:, None], _is_matrix(blocks)
     if not is_kl:  # Each factor is a plain Gram matrix.
         for axis, along in values.items():
-            along.clamp_min_(axes.gram_diagonal(momentum, axis).nan_to_num_() * weight)
+            along.clamp_min_(gram_diagonal(momentum, axis).nan_to_num_() * weight)
     for axis, along in values.items():
-        axes.multiply(momentum, axis, along.clamp_min(eps).rsqrt())
+        multiply_along(momentum, axis, along.clamp_min(eps).rsqrt())
     # A white slice has a mean square of 1. Three Gram matrices overshoot that on small gradients.
     for axis, along in values.items():
-        mean_square = axes.gram_diagonal(momentum, axis) * (along.numel() / momentum.numel())
+        mean_square = gram_diagonal(momentum, axis) * (along.numel() / momentum.numel())
         excess = (mean_square.nan_to_num_() * weight).clamp_min_(1)
-        axes.multiply(momentum, axis, excess.rsqrt())
+        multiply_along(momentum, axis, excess.rsqrt())
         if is_kl:  # The other factor is about to average the gradient as this one whitens it.
             torch.where(excess > 1, along.clamp_min(eps) * excess, along, out=along)
 
@@ -257,12 +358,28 @@ def _average(blocks: Blocks, x: Tensor, values: ByAxis, beta: float, kl: Whiteni
             axis: torch.where(along > kl.eps, 1 / along, 0 if kl.drop_small else 1 / kl.eps)
             for axis, along in values.items()
         }
-        eigenbases.average_whitened_grams(factors, blocks.by_axis("basis"), inverses, x, beta)
+        _average_whitened_grams(factors, blocks.by_axis("basis"), inverses, x, beta)
     else:
         for axis, factor in factors.items():
-            eigenbases.average_gram(factor, x, axis, beta)
+            _average_gram(factor, x, axis, beta)
     if ("weight", None) in blocks.tensors:
         blocks["weight"].mul_(beta).add_(1 - beta)
+
+
+def _average_gram(factor: Tensor, blocks: Tensor, axis: int, beta: float) -> None:
+    gram(blocks, axis, out=factor, alpha=1 - beta, addend=factor, beta=beta, keep_finite=True)
+
+
+def _average_whitened_grams(
+    factors: ByAxis, bases: ByAxis, inverse_eigenvalues: ByAxis, blocks: Tensor, beta: float
+) -> None:
+    """The KL update of a matrix's two factors: each sees the gradient whitened by the other."""
+    for axis, other in ((0, 1), (1, 0)):
+        whitened = blocks.clone()
+        multiply_along(whitened, other, bases[other])
+        side = blocks.shape[other + 1]
+        multiply_along(whitened, other, (inverse_eigenvalues[other] / side).sqrt())
+        _average_gram(factors[axis], whitened, axis, beta)
 
 
 def _is_matrix(blocks: Blocks) -> bool:
@@ -272,7 +389,6 @@ def _is_matrix(blocks: Blocks) -> bool:
 
 def _eigenvalues(blocks: Blocks) -> ByAxis:
     return {
-        axis: eigenbases.eigenvalues(factor, blocks.tensors["basis", axis])
-        / blocks["weight"][:, None]
+        axis: eigenvalues(factor, blocks.tensors["basis", axis]) / blocks["weight"][:, None]
         for axis, factor in blocks.by_axis("factor").items()
     }

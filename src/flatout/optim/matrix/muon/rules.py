@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from flatout.optim.executor.stages import Stack
-from flatout.optim.matrix.blocks import matrix_shape
-from flatout.optim.matrix.newton_schulz import polar_factor, schedule
-from flatout.optim.matrix.workspace import MatrixStage, replay
+from flatout.optim.linalg.newton_schulz import Coefficients, Quintic, polar_factor, schedule
+from flatout.optim.matrix.workspace import MatrixStage, matrix_shape, replay
 from flatout.optim.rules import Step, Value, maximum, rms
 from flatout.runtime.backend import use_kernel
+from flatout.runtime.cache import cached
 from flatout.runtime.checks import check_choice
 from flatout.runtime.precision import wide_dtype
 
@@ -51,16 +51,26 @@ class Orthogonalization(MatrixStage):
             "match_rms_adamw": 0.2 * max(rows, columns) ** 0.5,
             "spectral": (rows * taps / columns) ** 0.5 / taps,
         }[self.scaling or group.get("adjust_lr_fn") or "original"]
-        settings = (group["ns_coefficients"], group["ns_steps"])
-        # Checking the coefficients on every step would cost as much as replaying the graph.
-        if stack.shared.get(schedule, (None,))[0] != repr(settings):
-            stack.shared[schedule] = (repr(settings), schedule(*settings, prefix="ns_"))
+        quintics = _schedule(_as_tuples(group["ns_coefficients"]), group["ns_steps"])
         eps = float(group[self.eps_key]) if self.eps_key else _LEAST_NORM
         matrices = x.view(-1, rows, columns)
         # The result takes the input's place, in the iteration's own format.
         out = matrices.view(torch.float16) if x.dtype == torch.bfloat16 else matrices
-        replay(stack, polar_factor, matrices, out, stack.shared[schedule][1], eps, scale)
+        replay(stack, polar_factor, matrices, out, quintics, eps, scale)
         return out
+
+
+@cached
+def _schedule(coefficients: Coefficients, steps: int) -> tuple[Quintic, ...]:
+    """Checking the coefficients on every step would cost as much as replaying the graph."""
+    return schedule(coefficients, steps, prefix="ns_")
+
+
+def _as_tuples(value: Any) -> Any:
+    """Nested lists in a form that can be hashed."""
+    if not isinstance(value, list | tuple):
+        return value
+    return tuple(map(_as_tuples, value) if value and isinstance(value[0], list | tuple) else value)
 
 
 def check_orthogonal_group(group: dict[str, Any], params: list[Tensor]) -> None:

@@ -1,4 +1,6 @@
-"""Stages that fit PSGD's Kronecker factors and apply them."""
+"""PSGD's rules, and the stages that fit its Kronecker factors and apply them."""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
 from contextvars import ContextVar
@@ -8,18 +10,91 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from flatout.optim.executor.stages import Stack
-from flatout.optim.matrix import axes, eigenbases, kronecker, probes
-from flatout.optim.matrix.blocks import Region, Shape, regions
-from flatout.optim.matrix.factorizations import eigenbasis
-from flatout.optim.matrix.hessian import current_pairs
-from flatout.optim.matrix.preconditioner import Blocks, Entry, Group, Preconditioner, advance
-from flatout.optim.matrix.schedules import Probability, fit_probability
-from flatout.optim.matrix.soap_stages import Rotation
+from flatout.optim import rules
+from flatout.optim.executor.stages import Stack, Stage
+from flatout.optim.linalg.factorizations import eigenbasis, sorted_power_step
+from flatout.optim.linalg.products import (
+    balance,
+    multiply_along,
+)
+from flatout.optim.matrix import probes
+from flatout.optim.matrix.preconditioner import (
+    Blocks,
+    Group,
+    Preconditioner,
+    Probability,
+    Region,
+    Shape,
+    StateSpec,
+    advance,
+    regions,
+)
+from flatout.optim.matrix.psgd import kronecker
+from flatout.optim.matrix.psgd.hessian import current_pairs
+from flatout.optim.matrix.soap.rules import Rotation, RotationBack, in_eigenbasis
 from flatout.optim.matrix.workspace import buffer, replay
+from flatout.optim.rules import Step, Value, clamp, maximum, rms, sqrt
+from flatout.optim.rules.moments import first_moment
 from flatout.runtime.precision import wide_dtype
 
+# A white update has entries of size 1.
+_LARGEST_ENTRY = 10.0
+_LARGEST_RMS = 2.0
+_SQUARABLE = (1e-12, 1e12)
 _VANISHING_GRADIENT = 1e-8
+
+
+@dataclass(frozen=True)
+class PsgdRule:
+    """The momentum, or the gradient, through a stage that preconditions it."""
+
+    stage: Stage
+
+    def __call__(self, update: Value, step: Step) -> Value:
+        return step._whole(self.stage, *_with_sample(_momentum(update, step), step))
+
+
+@dataclass(frozen=True)
+class DenseRule:
+    """PSGD with dense factors, whose update has no trust region but is held near its white size.
+
+    Q grows while gradients vanish, and takes as long to shrink when they return. Entries are
+    clipped before the whole is, so that one row which wakes up does not silence the others.
+
+    Attributes:
+        root: Multiply by Q and not by Q'Q. The white size is then the root of the input's.
+    """
+
+    root: bool = False
+
+    def __call__(self, update: Value, step: Step) -> Value:
+        momentum = _momentum(update, step)
+        white = clamp(sqrt(rms(momentum)), *_SQUARABLE) if self.root else 1
+        stage = Kronecker(triangular=False, root=self.root)
+        update = step._whole(stage, *_with_sample(momentum, step))
+        update = clamp(update, -_LARGEST_ENTRY * white, _LARGEST_ENTRY * white)
+        return update / maximum(rms(update) / (_LARGEST_RMS * white), 1)
+
+
+@dataclass(frozen=True)
+class LatherRule:
+    rotation: KroneckerRotation
+
+    def __call__(self, update: Value, step: Step) -> Value:
+        back, inputs = RotationBack(self.rotation, ("exp_avg",)), _with_sample(update, step)
+        return in_eigenbasis(rules.adam, back, step, *inputs, counts_first_step=True)
+
+
+def _momentum(update: Value, step: Step) -> Value:
+    return first_moment(update, step) if step.option("exp_avg_input") else update
+
+
+def _with_sample(update: Value, step: Step) -> tuple[Value, ...]:
+    """`update`, and then what the preconditioner is fitted to if that needs its own buffer."""
+    if not step.option("momentum_into_precond_update"):
+        return update, step.grad
+    return (update, update) if step.option("precond_grad_accum") else (update,)
+
 
 # During a step: for some new parameters, the mean fourth power to start from in place of their own.
 pooled_moments: ContextVar[dict[Tensor, Tensor] | None] = ContextVar(
@@ -35,6 +110,16 @@ class Fit(NamedTuple):
     draws: probes.Draws
     dampening: float
     settings: kronecker.FitSettings
+
+
+def _annealed_probability(step: int) -> float:
+    """PSGD's default: every step for the first thousand, then falling to 3% of them."""
+    return max(0.03, 0.999 ** max(step - 1000, 0))
+
+
+def fit_probability(group: Group) -> Probability:
+    given = group["preconditioner_update_probability"]
+    return _annealed_probability if given is None else given
 
 
 def fourth_powers(sample: Tensor) -> Tensor:
@@ -86,37 +171,34 @@ class KroneckerFactors(Preconditioner):
         limit = group["max_size_triangular"]
         return regions(shape, limit, merge=group["merge_dims"], split=group["split"], squeeze=True)
 
-    def entries(self, block: Shape, group: Group) -> list[Entry]:
+    def specs(self, block: Shape, group: Group) -> list[StateSpec]:
         diagonal = kronecker.diagonal_axes(
             block,
             group["max_size_triangular"],
             group["min_ndim_triangular"],
             group["memory_save_mode"],
         )
-        entries = [Entry("bound", None, (len(block),), wide=True)]
+        specs = [StateSpec("bound", None, (len(block),), wide=True)]
         for axis, side in enumerate(block):
             if axis in diagonal:
-                entries.append(Entry("q", axis, (side,)))
+                specs.append(StateSpec("q", axis, (side,)))
                 continue
             packed = self.triangular and group["store_triu_as_line"]
             shape = kronecker.packed_shape(side) if packed else (side, side)
-            entries.append(Entry("q", axis, shape, group["q_dtype"]))
-            entries += (Entry(name, axis, (side, side)) for name in self.companions(group))
-        return entries
+            specs.append(StateSpec("q", axis, shape, group["q_dtype"]))
+            specs += (StateSpec(name, axis, (side, side)) for name in self.companions(group))
+        return specs
 
     def companions(self, group: Group) -> tuple[str, ...]:
         """The further matrices that go with each factor that is not diagonal."""
         raise NotImplementedError
 
-    def probability(self, group: Group) -> Probability:
-        return fit_probability(group)
-
     def scratch_bytes(self, param: Tensor, group: Group) -> int:
         squares = [0]
         for region in self.regions(param.shape, group):
-            for entry in self.entries(region.shape, group):
-                if entry.name == "q" and len(entry.shape) == 2:
-                    squares.append(region.count * region.shape[entry.axis or 0] ** 2)
+            for spec in self.specs(region.shape, group):
+                if spec.name == "q" and len(spec.shape) == 2:
+                    squares.append(region.count * region.shape[spec.axis or 0] ** 2)
         inputs = (
             2 if group["precond_grad_accum"] or not group["momentum_into_precond_update"] else 1
         )
@@ -127,7 +209,7 @@ class KroneckerFactors(Preconditioner):
         """Make the new members' factors multiples of the identity."""
         for member in fresh:
             scale = initial_scale(stack, member)
-            for blocks in (whole.of(member) for whole in self.blocks(stack)):
+            for blocks in (whole.of(member) for whole in stack.derived(self.stacked_state).regions):
                 factors = _factors(blocks, stack.dtype)
                 for factor in factors:
                     diagonal = factor if factor.ndim == 2 else factor.diagonal(dim1=1, dim2=2)
@@ -136,7 +218,7 @@ class KroneckerFactors(Preconditioner):
 
     def fit_to(self, stack: Stack, sample: Tensor, due: bool) -> Fit | None:
         """This step's fit, if one is due. With `precond_grad_accum`, `sample` is overwritten."""
-        group, draws = stack.group, probes.draws_of(stack)
+        group, draws = stack.group, stack.derived(probes.draws_of)
         if group["precond_grad_accum"]:
             total = stack.state("fit_total", stack.shape[1:], stack.dtype)
             averaged(total, sample, stack.states, due)
@@ -159,8 +241,8 @@ class Kronecker(KroneckerFactors):
         return ("q_squared",) if group["cached"] and not self.root else ()
 
     def __call__(self, stack: Stack, x: Tensor, *other: Tensor) -> Tensor:
-        regions = self.blocks(stack)
-        fresh, due = advance(stack, self.probability(stack.group))
+        regions = stack.derived(self.stacked_state).regions
+        fresh, due = advance(stack, fit_probability(stack.group))
         self.start(stack, fresh)
         fit = self.fit_to(stack, other[0] if other else x, due)
         replay(stack, self._step, regions, x, fit, stack.group.get("delayed", False))
@@ -187,7 +269,7 @@ class Kronecker(KroneckerFactors):
                     factor = cached[axis]
                 elif not self.root:
                     factor = kronecker.squared(factor, triangular=self.triangular)
-                axes.multiply(update, axis, factor)
+                multiply_along(update, axis, factor)
 
 
 @dataclass(frozen=True)
@@ -201,19 +283,19 @@ class KroneckerRotation(KroneckerFactors, Rotation):
         return super().scratch_bytes(param, group) + 8 * param.numel()
 
     def next_basis(self, blocks: Blocks, axis: int, least_shift: float) -> Tensor:
-        return eigenbases.sorted_power_step(_squared(blocks, axis), blocks.tensors["basis", axis])
+        return sorted_power_step(_squared(blocks, axis), blocks.tensors["basis", axis])
 
     def __call__(self, stack: Stack, x: Tensor, *other: Tensor) -> Tensor:
-        regions = self.blocks(stack)
-        fresh, due = advance(stack, self.probability(stack.group))
+        state = stack.derived(self.stacked_state)
+        fresh, due = advance(stack, fit_probability(stack.group))
         self.start(stack, fresh)
         fit = self.fit_to(stack, other[0] if other else x, due)
         if fit is not None:
-            replay(stack, _fit_all, regions, fit)
-        for blocks in (blocks.of(member) for member in fresh for blocks in regions):
+            replay(stack, _fit_all, state.regions, fit)
+        for blocks in (blocks.of(member) for member in fresh for blocks in state.regions):
             for axis, basis in blocks.by_axis("basis").items():
                 basis.copy_(eigenbasis(_squared(blocks, axis)).mT)
-        return self.leave(stack, x, due and len(fresh) < len(x))
+        return self.rotated(stack, state, x, refresh=due and len(fresh) < len(x))
 
 
 def _pair(fit: Fit) -> list[Tensor]:
@@ -236,7 +318,7 @@ def _fit(
     triangular: bool,
 ) -> None:
     probe, image = map(blocks.region.read, pair)
-    axes.balance(factors)
+    balance(factors)
     if triangular:
         kronecker.fit_triangular(factors, blocks["bound"], probe, image, settings)
     else:

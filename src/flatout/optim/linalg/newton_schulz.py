@@ -1,6 +1,5 @@
 """The polar factor of a stack of matrices, by Newton-Schulz iteration."""
 
-import functools
 import math
 import numbers
 from collections.abc import Sequence
@@ -9,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flatout.optim.matrix.products import normalized, product
+from flatout.optim.linalg.products import normalized, product
+from flatout.runtime.cache import cached
 from flatout.runtime.checks import FLOATS, check_choice, check_integer, check_number, check_tensor
 from flatout.runtime.faults import raise_pending_fault
 from flatout.runtime.precision import without_autocast
@@ -144,7 +144,7 @@ def _multiplied(factor: Tensor, x: Tensor) -> Tensor:
     return product(factor, x) if x.stride(2) == 1 else product(x.mT, factor.mT).mT
 
 
-@functools.lru_cache(maxsize=64)
+@cached
 def _runs(quintics: tuple[Quintic, ...], gram_form: bool) -> list[list[Quintic]]:
     """The steps, in runs that share one Gram matrix. Later ones are gentler: fill from the end."""
     runs: list[list[Quintic]] = []

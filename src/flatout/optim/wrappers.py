@@ -10,6 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from flatout.optim.classic import AdamW
 from flatout.optim.executor.shards import add_over_shards, local, local_like, sharding_of
+from flatout.runtime import private
 from flatout.runtime.checks import check_choice, check_number
 from flatout.runtime.faults import raise_pending_fault
 
@@ -233,13 +234,13 @@ class SAMWrapper(_Wrapper):
         originals = [weight.clone() for weight in weights]
         try:
             if params:
-                torch._foreach_add_(weights, self._ascent(balls, weights))
+                private.foreach_add_(weights, self._ascent(balls, weights))
             self.zero_grad()
             with torch.enable_grad():
                 loss = closure()
         finally:
             if params:
-                torch._foreach_copy_(weights, originals)
+                private.foreach_copy_(weights, originals)
         del originals
         self.wrapped_optimizer.step()
         return loss
@@ -250,14 +251,14 @@ class SAMWrapper(_Wrapper):
         # The gradients are about to be dropped, so they serve as scratch unless they are narrow.
         moves = [_widened(local_like(param, param.grad)) for param in params]
         if adaptive:
-            torch._foreach_mul_(moves, weights)
+            private.foreach_mul_(moves, weights)
         if self.defaults["normalize"]:
             length = _whole_norm(params, moves).clamp_min(1e-12)
             for device in {move.device for move in moves}:
-                torch._foreach_div_([x for x in moves if x.device == device], length.to(device))
+                private.foreach_div_([x for x in moves if x.device == device], length.to(device))
         if adaptive:
-            torch._foreach_mul_(moves, weights)
-        torch._foreach_mul_(moves, list(balls.values()))
+            private.foreach_mul_(moves, weights)
+        private.foreach_mul_(moves, list(balls.values()))
         return moves
 
     def state_dict(self) -> dict[str, Any]:
@@ -334,7 +335,7 @@ def _widened(grad: Tensor) -> Tensor:
 def _whole_norm(params: list[Tensor], shards: list[Tensor]) -> Tensor:
     """The norm of all the tensors of which this rank has `shards`."""
     norms = defaultdict(list)
-    for param, norm in zip(params, torch._foreach_norm(shards), strict=True):
+    for param, norm in zip(params, private.foreach_norm(shards), strict=True):
         norms[sharding_of(param)].append(norm.to(shards[0].device))
     squares = {sharding: torch.stack(each).square().sum() for sharding, each in norms.items()}
     for sharding, square in squares.items():

@@ -1,16 +1,21 @@
-"""Products of stacks of matrices, which use symmetry and triangles to skip half the work."""
+"""Products of stacks of matrices, which use symmetry and triangles to skip half the work.
 
-import functools
+Some work along one axis of a stack of tensors `[count, *shape]`. Axes are numbered within `shape`,
+and a factor is a matrix `[count, side, side]`, or the diagonal `[count, side]` of one.
+"""
+
+from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from flatout.runtime.backend import use_kernel
+from flatout.runtime.cache import cached
 from flatout.runtime.device import device_facts
 from flatout.runtime.integers import ceil_div, round_up
 from flatout.runtime.launch import Launch
-from flatout.runtime.precision import working_dtype
+from flatout.runtime.precision import wide_dtype, working_dtype
 
 Triangle = Literal["upper", "lower"] | None
 
@@ -18,6 +23,9 @@ _TRANSPOSED: dict[Triangle, Triangle] = {None: None, "upper": "lower", "lower": 
 _PART_OF_ROW: dict[Triangle, int] = {None: 0, "upper": 1, "lower": 2}
 _SPLIT_BLOCK = 64
 _NORM_BLOCK = {"BLOCK_ROWS": 32, "BLOCK_COLUMNS": 256}
+# A Gram matrix of one tile gets a single program, so a long sum is cut into this many elements.
+_SUM_LENGTH = 4096
+_ONE_TILE = 128
 
 
 class Tiling(NamedTuple):
@@ -172,6 +180,67 @@ def normalized(stack: Tensor, eps: float) -> Tensor:
     return out
 
 
+def multiply_along(stack: Tensor, axis: int, factor: Tensor, triangle: Triangle = None) -> None:
+    """Multiply every vector of `stack` that runs along `axis` by `factor`, in place."""
+    if factor.ndim == 2:
+        stack.movedim(axis + 1, 1).mul_(factor[(..., *[None] * (stack.ndim - 2))])
+        return
+    vectors = _unfold(stack, axis)
+    product(factor, vectors, out=vectors, triangles=(triangle, None))
+    if vectors.data_ptr() != stack.data_ptr():
+        moved = stack.movedim(axis + 1, 1)
+        moved.copy_(vectors.view(moved.shape))
+
+
+def gram(stack: Tensor, axis: int, **terms: Any) -> Tensor:
+    """The contraction of each tensor with itself over all other axes. `terms` go to `product`."""
+    vectors = _unfold(stack, axis)
+    count, side, length = vectors.shape
+    pieces = 1
+    while side <= _ONE_TILE and length % (2 * pieces) == 0 and length > pieces * _SUM_LENGTH:
+        pieces *= 2
+    if pieces == 1:
+        return product(vectors, vectors.mT, symmetric=True, **terms)
+    vectors = vectors.unflatten(2, (pieces, -1)).transpose(1, 2).flatten(0, 1)
+    total = product(vectors, vectors.mT, symmetric=True).unflatten(0, (count, pieces)).sum(1)
+    identity = torch.eye(side, dtype=stack.dtype, device=stack.device)
+    return product(total, identity.expand_as(total), symmetric=True, **terms)
+
+
+def gram_diagonal(stack: Tensor, axis: int) -> Tensor:
+    others = [dim for dim in range(1, stack.ndim) if dim != axis + 1]
+    return (torch.linalg.vector_norm(stack, dim=others) if others else stack).square()
+
+
+def largest_entry(stack: Tensor) -> Tensor:
+    """The largest magnitude in each tensor, raised where need be so that it can divide."""
+    largest = torch.linalg.vector_norm(stack.flatten(1), ord=torch.inf, dim=1)
+    return largest.clamp_min(torch.finfo(stack.dtype).tiny)
+
+
+def balance(factors: Iterable[Tensor]) -> None:
+    """Give the factors equal largest entries, keeping their Kronecker product."""
+    factors = list(factors)
+    if len(factors) < 2:
+        return
+    wide = wide_dtype(factors[0].device)
+    logarithms = torch.stack([largest_entry(factor).to(wide) for factor in factors]).log()
+    for factor, scale in zip(factors, (logarithms.mean(0) - logarithms).exp(), strict=True):
+        factor.flatten(1).mul_(scale.to(working_dtype(factor.dtype))[:, None])
+
+
+def select_rows(stack: Tensor, order: Tensor) -> Tensor:
+    """Each matrix's rows in its own `order`, copied whole."""
+    count, rows, _ = stack.shape
+    first_rows = torch.arange(0, count * rows, rows, device=stack.device)[:, None]
+    return stack.flatten(0, 1)[order + first_rows]
+
+
+def _unfold(stack: Tensor, axis: int) -> Tensor:
+    """`[count, side, the rest]`: a view for the first and the last axis, else a copy."""
+    return stack.movedim(axis + 1, 1).reshape(len(stack), stack.shape[axis + 1], -1)
+
+
 def _is_sliver(left: Tensor, columns: int) -> bool:
     """Whether an fp32 product is so thin that padding would multiply its operands' size."""
     return left.dtype == torch.float32 and left.shape[2] < 8 and min(left.shape[1], columns) < 8
@@ -208,7 +277,7 @@ def _descriptor(stack: Tensor, tiling: Tiling) -> Any:
     return TensorDescriptor.from_tensor(stack.mT, [1, tiling.depth, tiling.block])
 
 
-@functools.cache
+@cached
 def _tiling(device: torch.device) -> Tiling:
     facts = device_facts(device)
     # Two programs share a multiprocessor, so that one's epilogue hides behind the other's products.
@@ -218,15 +287,15 @@ def _tiling(device: torch.device) -> Tiling:
     return Tiling(block=128, depth=64, warps=warps, stages=stages)
 
 
-@functools.cache
+@cached
 def _no_weights(device: torch.device) -> Tensor:
     """Stands in for absent weights, and is never read. `None` would be another compilation."""
     return torch.empty(0, dtype=torch.float32, device=device)
 
 
-@functools.lru_cache(maxsize=1024)
+@cached
 def _product_launch(tiling: Tiling, count: int, layout: _Layout) -> Launch:
-    from flatout.optim.matrix.product_kernels import product_kernel
+    from flatout.optim.linalg.product_kernels import product_kernel
 
     down, across = ceil_div(layout.rows, tiling.block), ceil_div(layout.columns, tiling.block)
     tiles = down * (down + 1) // 2 if layout.symmetric else down * across
@@ -242,15 +311,15 @@ def _product_launch(tiling: Tiling, count: int, layout: _Layout) -> Launch:
     )
 
 
-@functools.cache
+@cached
 def _split_launch(product_block: int) -> Launch:
-    from flatout.optim.matrix.product_kernels import split_kernel
+    from flatout.optim.linalg.product_kernels import split_kernel
 
     return Launch(split_kernel, BLOCK=_SPLIT_BLOCK, PRODUCT_BLOCK=product_block)
 
 
-@functools.cache
+@cached
 def _norm_launch(kernel: str) -> Launch:
-    from flatout.optim.matrix import product_kernels
+    from flatout.optim.linalg import product_kernels
 
     return Launch(getattr(product_kernels, kernel), **_NORM_BLOCK, num_warps=8)

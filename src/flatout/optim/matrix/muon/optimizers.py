@@ -1,8 +1,8 @@
-"""Muon and its relatives, which step along the polar factor of a momentum."""
+"""Muon, MuonAdamW, MuonLaProp and Scion, and which of a model's parameters go to Muon."""
 
 import functools
-from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
@@ -10,9 +10,8 @@ from torch.optim.optimizer import ParamsT
 from flatout.optim import rules
 from flatout.optim.checkpoint import VERSION_KEY
 from flatout.optim.compiler.tracing import STEP
-from flatout.optim.matrix.base import MatrixOptimizer
-from flatout.optim.matrix.newton_schulz import COEFFICIENT_SETS, Coefficients
-from flatout.optim.matrix.orthogonal_rules import (
+from flatout.optim.linalg.newton_schulz import COEFFICIENT_SETS, Coefficients
+from flatout.optim.matrix.muon.rules import (
     Orthogonalization,
     check_orthogonal_group,
     is_matrix,
@@ -21,13 +20,17 @@ from flatout.optim.matrix.orthogonal_rules import (
     scion_direction,
     scion_weights,
 )
-from flatout.optim.matrix.roles import split_by_role
+from flatout.optim.matrix.optimizer import MatrixOptimizer
 from flatout.optim.options import check_betas, check_hyper
 from flatout.optim.rules import Step, Value
-from flatout.runtime.checks import check_choice, check_number
+from flatout.runtime.checks import FLOATS, check_choice, check_number
 
 _JORDAN = COEFFICIENT_SETS["jordan"][0]
 _SETTINGS = {"matrix_view": None, "cuda_graphs": True}
+_CONVOLUTIONS = (
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
 
 
 class _Orthogonal(MatrixOptimizer):
@@ -171,7 +174,7 @@ class MuonAdamW(_Orthogonal):
                 default the head: `model.get_output_embeddings()`, or else the last `nn.Linear`.
             settings: The constructor's other keywords.
         """
-        convolutions, hidden, outer, vectors = split_by_role(model, exclude)
+        convolutions, hidden, outer, vectors = _split_by_role(model, exclude)
         adamw = {"use_muon": False, "lr": lr if adamw_lr is None else adamw_lr}
         groups: list[dict[str, Any]] = [
             {"params": list(hidden.items())},
@@ -298,3 +301,63 @@ class Scion(_Orthogonal):
                 if is_matrix(param) and param.requires_grad
             }
         )
+
+
+class _Roles(NamedTuple):
+    """Parameters by name. `outer` has the embeddings, and `exclude` or else the head."""
+
+    convolutions: dict[str, Tensor]
+    hidden: dict[str, Tensor]
+    outer: dict[str, Tensor]
+    vectors: dict[str, Tensor]
+
+
+def _split_by_role(
+    model: nn.Module, exclude: nn.Module | Tensor | Iterable[nn.Module | Tensor] | None
+) -> _Roles:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
+    if isinstance(exclude, nn.Module | Tensor):
+        exclude = [exclude]
+    modules = list(model.modules())
+    outside = [m for m in modules if _is_table(m)]
+    outer = _parameters([*outside, *(_head(model) if exclude is None else exclude)])
+    if not outer <= set(model.parameters()):
+        raise ValueError("exclude has a parameter that is not the model's")
+    filters = _parameters(m for m in modules if isinstance(m, _CONVOLUTIONS))
+
+    roles = _Roles({}, {}, {}, {})
+    for name, param in model.named_parameters():
+        if not param.requires_grad and param.dtype not in FLOATS:  # Quantised, for good.
+            continue
+        if sum(size > 1 for size in param.shape) < 2:
+            roles.vectors[name] = param
+        elif param in outer or "emb" in name.rpartition(".")[2].lower():
+            roles.outer[name] = param
+        else:
+            (roles.convolutions if param in filters else roles.hidden)[name] = param
+    return roles
+
+
+def _is_table(module: nn.Module) -> bool:
+    """One of torch's embedding tables, or of Flatout's, which alone have a `fused_optimizer`."""
+    return isinstance(module, nn.Embedding | nn.EmbeddingBag) or hasattr(module, "fused_optimizer")
+
+
+def _head(model: nn.Module) -> Sequence[nn.Module]:
+    """What the model calls its output embeddings, or else its last linear layer."""
+    declared = getattr(model, "get_output_embeddings", lambda: None)()
+    if declared is not None:
+        return [declared]
+    return [module for module in model.modules() if isinstance(module, nn.Linear)][-1:]
+
+
+def _parameters(owners: Iterable[nn.Module | Tensor]) -> set[Tensor]:
+    found: set[Tensor] = set()
+    for owner in owners:
+        if not isinstance(owner, nn.Module | Tensor):
+            raise TypeError(
+                f"exclude has a {type(owner).__name__}; it takes modules and parameters"
+            )
+        found.update([owner] if isinstance(owner, Tensor) else owner.parameters())
+    return found

@@ -1,13 +1,20 @@
-"""Eigenbases, QR and triangular inverses of stacks of matrices, without raising or NaN."""
+"""Eigenbases, QR and triangular inverses of stacks of matrices, without raising or NaN.
 
-import functools
+A `basis` holds its vectors in rows, which makes reordering them a copy of whole rows.
+"""
+
 import itertools
 
 import torch
 from torch import Tensor
 
-from flatout.optim.matrix.products import product
+from flatout.optim.linalg.products import (
+    largest_entry,
+    product,
+    select_rows,
+)
 from flatout.runtime.backend import use_kernel
+from flatout.runtime.cache import cached
 from flatout.runtime.device import device_facts
 from flatout.runtime.integers import ceil_div, round_up
 from flatout.runtime.launch import Launch
@@ -46,6 +53,40 @@ def _eigenvectors(matrix: Tensor) -> Tensor:
             if vectors.isfinite().all():
                 return vectors.flip(1)
     return torch.eye(len(matrix), device=matrix.device)
+
+
+def eigenvalues(factor: Tensor, basis: Tensor) -> Tensor:
+    """The factor's Rayleigh quotient at each basis vector."""
+    return product(basis, factor).mul_(basis).sum(2)
+
+
+def shifted_power_step(factor: Tensor, basis: Tensor, least_shift: float) -> Tensor:
+    """SOAP's next basis, or the old one where that cannot be found.
+
+    The shift keeps the vectors of a null space from being decided by rounding errors. Vectors are
+    orthogonalised by falling eigenvalue and then return to their places, where their moments are.
+    """
+    side = basis.shape[1]
+    shift = max(least_shift, min(64 * side * torch.finfo(basis.dtype).eps, 0.125))
+    images = product(basis, factor)
+    values = (images * basis).sum(2)
+    images.div_(largest_entry(values)[:, None, None]).add_(basis, alpha=shift)
+    order = values.argsort(dim=1, descending=True, stable=True)
+    images = select_rows(images, order)
+    columns, found = orthonormalize(images.mT)
+    stepped = select_rows(columns.mT, order.argsort(dim=1))
+    return torch.where(found[:, None, None], stepped, basis, out=stepped)
+
+
+def sorted_power_step(factor: Tensor, basis: Tensor) -> Tensor:
+    """LATHER's next basis: sorted by falling eigenvalue, each vector facing as its forerunner."""
+    images = product(basis, factor)
+    images.div_(images.abs().amax(2, keepdim=True))
+    columns, found = orthonormalize(images.mT)
+    order = eigenvalues(factor, columns.mT).argsort(dim=1, descending=True, stable=True)
+    stepped = select_rows(columns.mT, order)
+    stepped *= torch.where((stepped * basis).sum(2, keepdim=True) < 0, -1, 1)
+    return torch.where(found[:, None, None], stepped, basis, out=stepped)
 
 
 def orthonormalize(stack: Tensor) -> tuple[Tensor, Tensor]:
@@ -133,9 +174,9 @@ def _reset_padding(padded: Tensor, side: int) -> None:
         padded.diagonal(dim1=1, dim2=2)[:, side:].fill_(1)
 
 
-@functools.cache
+@cached
 def _launch(name: str, device: torch.device) -> Launch:
-    from flatout.optim.matrix import triangular_kernels
+    from flatout.optim.linalg import triangular_kernels
 
     kernel = getattr(triangular_kernels, name)
     card = device_facts(device)

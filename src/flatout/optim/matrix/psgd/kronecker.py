@@ -9,9 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from flatout.optim.matrix import axes
-from flatout.optim.matrix.factorizations import invert_upper
-from flatout.optim.matrix.products import product
+from flatout.optim.linalg.factorizations import invert_upper
+from flatout.optim.linalg.products import (
+    gram,
+    gram_diagonal,
+    largest_entry,
+    multiply_along,
+    product,
+    select_rows,
+)
 
 MEMORY_SAVE_MODES = (None, "one_diag", "smart_one_diag", "one_triu", "all_diag")
 
@@ -74,21 +80,21 @@ def fit_triangular(
 ) -> None:
     """One step towards ‖Q·image‖ = ‖Q'⁻¹·probe‖ in every direction. Both are overwritten."""
     for axis, factor in enumerate(factors):
-        axes.multiply(image, axis, factor, "upper")
+        multiply_along(image, axis, factor, "upper")
         inverse = factor.reciprocal() if factor.ndim == 2 else invert_upper(factor).mT
-        axes.multiply(probe, axis, inverse, "lower")
+        multiply_along(probe, axis, inverse, "lower")
         del inverse
 
     for axis, (factor, bound) in enumerate(zip(factors, bounds.unbind(1), strict=True)):
         if factor.ndim == 2:
-            too_large, too_small = axes.gram_diagonal(image, axis), axes.gram_diagonal(probe, axis)
+            too_large, too_small = gram_diagonal(image, axis), gram_diagonal(probe, axis)
             rate = _bounded_rate((too_large + too_small).amax(1), bound, settings)
             _scale_diagonal(factor, too_small - too_large, rate)
             continue
-        too_large = axes.gram(image, axis)
-        both = axes.gram(probe, axis, addend=too_large)
+        too_large = gram(image, axis)
+        both = gram(probe, axis, addend=too_large)
         change = torch.add(both, too_large, alpha=-2, out=too_large)
-        largest = axes.largest_entry(both.diagonal(dim1=1, dim2=2))
+        largest = largest_entry(both.diagonal(dim1=1, dim2=2))
         curvature = largest * _top(both.div_(largest[:, None, None]), settings.power_iterations)
         del both
         rate = _bounded_rate(curvature, bound, settings)
@@ -100,17 +106,17 @@ def fit_dense(
 ) -> None:
     """One step towards a preconditioned `image` of unit variance, with no inverse (PSGD PRO)."""
     for axis, factor in enumerate(factors):
-        axes.multiply(image, axis, squared(factor, triangular=False))
+        multiply_along(image, axis, squared(factor, triangular=False))
 
     for axis, (factor, bound) in enumerate(zip(factors, bounds.unbind(1), strict=True)):
         target = image[0].numel() / factor.shape[1]
         if factor.ndim == 2:
-            energy = axes.gram_diagonal(image, axis)
+            energy = gram_diagonal(image, axis)
             rate = _bounded_rate(energy.amax(1) + target, bound, settings)
             _scale_diagonal(factor, target - energy, rate)
             continue
-        energy = axes.gram(image, axis)
-        largest = axes.largest_entry(energy.diagonal(dim1=1, dim2=2))
+        energy = gram(image, axis)
+        largest = largest_entry(energy.diagonal(dim1=1, dim2=2))
         curvature = largest * _top(energy / largest[:, None, None], settings.power_iterations)
         rate = _bounded_rate(curvature + target, bound, settings)
         energy.diagonal(dim1=1, dim2=2).sub_(target)
@@ -123,7 +129,7 @@ def _rotate_towards_symmetry(factor: Tensor, power_iterations: int) -> None:
     """Raise the trace by a near-rotation, which leaves Q'Q as it is."""
     tiny = torch.finfo(factor.dtype).tiny
     skew = factor.mT - factor
-    skew /= axes.largest_entry(skew)[:, None, None]
+    skew /= largest_entry(skew)[:, None, None]
     skew /= _top(skew, power_iterations).clamp_min(tiny)[:, None, None]
     once = product(skew, factor)
     twice = product(skew, once)
@@ -136,7 +142,7 @@ def _top(matrices: Tensor, power_iterations: int) -> Tensor:
     """A lower estimate of the spectral norm of symmetric or skew matrices with entries up to 1."""
     tiny = torch.finfo(matrices.dtype).tiny
     longest = torch.linalg.vector_norm(matrices, dim=2).argmax(1, keepdim=True)
-    vector = axes.select_rows(matrices, longest)
+    vector = select_rows(matrices, longest)
     for _ in range(power_iterations):
         vector = vector / torch.linalg.vector_norm(vector, dim=2, keepdim=True).clamp_min(tiny)
         vector = vector @ matrices.mT @ matrices.mT

@@ -1,4 +1,4 @@
-"""SOAP and its variants, which run an elementwise optimizer in Shampoo's eigenbases."""
+"""The twelve classes of the SOAP family, and the checks on their settings."""
 
 from typing import Any, ClassVar
 
@@ -6,8 +6,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from flatout.optim import rules
-from flatout.optim.matrix.base import MatrixOptimizer
-from flatout.optim.matrix.soap_rules import KLShampooRule, SoapRule
+from flatout.optim.matrix.optimizer import MatrixOptimizer
+from flatout.optim.matrix.soap.rules import KLShampooRule, SoapRule
 from flatout.optim.options import check_betas
 from flatout.runtime.checks import check_integer, check_number
 

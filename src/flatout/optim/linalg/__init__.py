@@ -1,0 +1,1 @@
+"""Linear algebra on stacks of matrices: products, Newton-Schulz, QR and triangular inverses."""

@@ -1,0 +1,1 @@
+"""Muon and its relatives, which step along the polar factor of a momentum."""
