@@ -5,19 +5,23 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
-from flatout.bench.results import Results
+from flatout.bench import Case, Results
+from flatout.bench.runner.checking import fingerprint
 from support.command import run_flatout
 
 STORED = Path(__file__).parents[1] / "fixtures" / "bench" / "results-1.json"
 
 
+@pytest.mark.quick
 def test_version_1_has_its_values():
     results = Results.load(STORED)
     assert (results.source, results.seed, results.complete) == ("script", 0, True)
     assert (results.environment.card, results.environment.path) == ("AMD EPYC", "reference")
     assert results.ceilings.bytes_per_second == pytest.approx(35.4817e9, rel=1e-5)
     assert not results.ok
+    assert type(results.cases[0].parameters["length"]) is int
     assert (results.pending, results.digests) == ([], {})
 
     small, large = results.cases
@@ -57,6 +61,7 @@ def test_version_2_says_what_it_lacks_and_what_it_was_made_from():
     assert results.digests.keys() == {"<flatout>", "cases.py"}
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("version", [1, 2])
 def test_nothing_is_lost_when_saved_again(tmp_path, version):
     path = STORED.with_name(f"results-{version}.json")
@@ -64,6 +69,14 @@ def test_nothing_is_lost_when_saved_again(tmp_path, version):
     stored = json.loads(path.read_text())
     del stored["version"]
     assert_holds(json.loads((tmp_path / "again.json").read_text()), stored)
+
+
+@pytest.mark.quick
+def test_a_workload_keeps_its_fingerprint():
+    """Or every comparison with a stored run would be inconclusive."""
+    case = Case(name="any", inputs=lambda: torch.ones(64), candidates={"a": abs}, reference=abs)
+    (stored,) = Results.load(STORED.with_name("results-2.json")).cases
+    assert fingerprint(case, [case.inputs()]) == stored.fingerprint
 
 
 def test_compare_judges_a_new_run_against_version_1(tmp_path, capsys):

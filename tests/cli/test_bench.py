@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from flatout.bench import Results
-from flatout.bench.sources import SUITES
+from flatout.bench.runner.sources import SUITES
 from support.command import run_flatout
 
 PRELUDE = """
@@ -134,16 +134,11 @@ def test_listing_runs_nothing(cases_file, capsys):
     assert run_flatout(capsys, "bench", path, "--list")[:2] == (0, "[b]one\ntwo\n")
 
 
-def test_an_error_in_a_users_file_names_its_line(cases_file, capsys):
-    done = run_flatout(capsys, "bench", cases_file("cases = 1 / 0"))
-    assert done.status == 2
-    assert done.err.endswith("cases.py: line 8: ZeroDivisionError: division by zero\n")
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["optimiser"], "nor one of optimizer, fista"),
+        (["cases.py", "ops"], "unexpected extra argument"),
         (["--resume"], "--resume needs --json"),
         (["--plot", "out.bmp"], "must end in .png"),
         (["--timeout", "0"], "--timeout"),
@@ -155,9 +150,16 @@ def test_bad_usage_has_status_2(capsys, arguments, message):
     assert message in done.err
 
 
-@pytest.mark.parametrize("command", ["", "pad", "bench", *(f"bench {suite}" for suite in SUITES)])
-def test_help_does_not_import_torch(command):
-    arguments = [sys.executable, "-X", "importtime", "-m", "flatout", *command.split(), "--help"]
-    done = subprocess.run(arguments, capture_output=True, text=True, check=True)
-    assert "Usage: flatout" in done.stdout
-    assert "torch" not in done.stderr.split()
+def test_help_does_not_import_torch():
+    commands = ["", "pad", "bench", *(f"bench {suite}" for suite in SUITES)]
+    program = f"""
+import contextlib, sys
+from flatout.cli import main
+for command in {commands}:
+    with contextlib.suppress(SystemExit):
+        main([*command.split(), "--help"])
+sys.exit("torch" in sys.modules)"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    for command in commands:
+        assert " ".join(["Usage: flatout", *command.split(), "[OPTIONS]"]) in done.stdout

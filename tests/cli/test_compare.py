@@ -2,9 +2,10 @@ import json
 
 import pytest
 
-from flatout.bench.results import Outcome
 from support.command import run_flatout
-from support.sample_results import case, results
+from support.sample_results import case, results, untimed
+
+pytestmark = pytest.mark.quick
 
 
 @pytest.fixture
@@ -31,7 +32,7 @@ def line_of(output, name):
         (case("kernel", 1e-4, peer=1.0), "same", 0),
         (case("kernel", 9e-4, fingerprint="other shapes"), "inconclusive", 2),
         (
-            case("kernel", 1, outcomes=[Outcome(name="mine", ours=True, status="wrong")]),
+            case("kernel", 1, outcomes=[untimed("mine", "wrong")]),
             "slower",
             1,
         ),
@@ -60,7 +61,7 @@ def test_missing_cases_are_listed_on_both_sides(compare):
 
 
 def only(name, candidate, status):
-    return case(name, 1, outcomes=[Outcome(name=candidate, ours=True, status=status)])
+    return case(name, 1, outcomes=[untimed(candidate, status)])
 
 
 @pytest.mark.parametrize(
@@ -112,28 +113,37 @@ def set_outcome(**fields):
     ("damage", "cause"),
     [
         (lambda document: document.update(version=99), "has version 99"),
-        (lambda document: document.pop("ceilings"), "has no 'ceilings'"),
-        (lambda document: document["ceilings"].update(bytes_per_second=0), "not positive"),
-        (lambda document: document.update(cases={}), "results.cases cannot be {}"),
+        (lambda document: document.pop("ceilings"), "missing required field `ceilings`"),
+        (lambda document: document.pop("complete"), "has no `complete`"),
+        (lambda document: document["cases"][0]["outcomes"][0].pop("status"), "field `status`"),
+        (lambda document: document["ceilings"].update(bytes_per_second=0), "> 0.0 - at `$.ceil"),
+        (
+            lambda document: document.update(cases={}),
+            "Expected `array`, got `object` - at `$.cases`",
+        ),
         (lambda document: document["cases"].extend(document["cases"]), "the same name"),
-        (set_outcome(status="great"), "outcomes[0].status cannot be 'great'"),
-        (set_outcome(samples={"call": ["1\n"]}), "cannot be '1\\n'"),
-        (set_outcome(samples={"call": [float("nan")]}), "cannot be nan"),
-        (set_outcome(samples={"call": [0]}), "cannot be times"),
-        (set_outcome(samples={"call": []}), "cannot be times"),
+        (
+            lambda document: document["cases"][0].update(parameters={"n": 10**400}),
+            "'n' that cannot",
+        ),
+        (set_outcome(status="great\n"), "'great\\n' - at `$.cases[0].outcomes[0].status`"),
+        (set_outcome(samples={"call": ["1\n"]}), "Expected `float`, got `str`"),
+        (set_outcome(samples={"call": [float("nan")]}), "Expected `float` >= 1e-15"),
+        (set_outcome(samples={"call": [0]}), "Expected `float` >= 1e-15"),
+        (set_outcome(samples={"call": []}), "length >= 1 - at `$.cases[0].outcomes[0].samples"),
         (set_outcome(samples={}), "do not fit their status"),
-        (set_outcome(bytes=10**400), "bytes cannot be 1000"),
+        (set_outcome(error=float("nan")), "outcomes[0].error`"),
+        (set_outcome(bytes=10**400), "outcomes[0].bytes`"),
+        (set_outcome(peak_memory=10**400), "outcomes[0].peak_memory`"),
     ],
 )
-@pytest.mark.parametrize("command", ["compare", "report"])
-def test_a_damaged_file_gets_one_line_and_status_2(tmp_path, capsys, command, damage, cause):
+def test_a_damaged_file_gets_one_line_and_status_2(tmp_path, capsys, damage, cause):
     path = tmp_path / "bad.json"
     results(case("kernel", 1)).save(path)
     document = json.loads(path.read_text())
     damage(document)
     path.write_text(json.dumps(document))
-    rest = [path] if command == "compare" else ["-o", tmp_path / "report"]
-    done = run_flatout(capsys, command, path, *rest)
+    done = run_flatout(capsys, "compare", path, path)
     assert done.status == 2
     (line,) = done.err.splitlines()
     assert "bad.json" in line

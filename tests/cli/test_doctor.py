@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import flatout
-from flatout.bench import diagnosis
-from flatout.bench.spot_checks import SPOT_CHECKS
+from flatout.bench import doctor
+from flatout.bench.doctor import KERNEL_CHECKS
 from flatout.runtime.backend import why_no_kernels
 from flatout.runtime.launch import Launch
 from support.ahead_of_time import CARDS
@@ -16,7 +16,7 @@ def test_doctor_names_each_features_path_and_checks_its_kernels(capsys):
     assert done.status == 0, done.out
     assert f"torch {torch.__version__}" in done.out
     assert done.out.count("the backend is set to 'reference'") == 6
-    assert done.out.count("right to") == len(SPOT_CHECKS) == 10
+    assert done.out.count("right to") == len(KERNEL_CHECKS) == 10
 
 
 @pytest.fixture
@@ -43,14 +43,14 @@ def test_every_check_fails_if_its_kernels_do_not_work(capsys, idle_kernels):
 )
 def test_doctor_says_why_a_card_takes_the_reference_path(monkeypatch, card, reason, features):
     monkeypatch.setattr("flatout.runtime.device._cuda_facts", lambda index: CARDS[card])
-    monkeypatch.setattr(diagnosis, "why_no_kernels", why_no_kernels.__wrapped__)
-    texts = [finding.text for finding in diagnosis._paths(torch.device("cuda", 0))]
+    monkeypatch.setattr(doctor, "why_no_kernels", why_no_kernels.__wrapped__)
+    texts = [finding.text for finding in doctor._paths(torch.device("cuda", 0))]
     assert sum(reason in text for text in texts) == features
 
 
 def test_what_is_missing_comes_with_its_remedy(capsys, monkeypatch):
-    monkeypatch.setattr(diagnosis, "installed_version", lambda package: None)
-    monkeypatch.setattr(diagnosis, "triton_installed", lambda: False)
+    monkeypatch.setattr(doctor, "installed_version", lambda package: None)
+    monkeypatch.setattr(doctor, "triton_installed", lambda: False)
     done = run_flatout(capsys, "doctor")
     assert done.status == 0
     assert "pip install triton" in done.out

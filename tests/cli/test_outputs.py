@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from flatout.bench import Results, digests, supervisor
-from flatout.bench.results import Outcome
+from flatout.bench import Results
+from flatout.bench.runner import sources, supervisor
 from support.command import run_flatout
-from support.sample_results import case, results
+from support.sample_results import case, results, untimed
 
 
 @pytest.fixture
@@ -18,14 +18,14 @@ def worker(monkeypatch, tmp_path):
         def __init__(self, job):
             self._job = job
             self.case_names = list(filter(job.source.matches, ["one", "two", "three"]))
-            self.digests = digests.Digests(job.source.inputs).so_far()
+            self.digests = sources.Digests(job.source.inputs).so_far()
 
         def blank_results(self):
             blank = results(card=self.card)
             blank.source, blank.seed, blank.complete = str(self._job.source), self._job.seed, False
             return blank
 
-        def measure(self, name, failures):
+        def measure(self, name):
             if name == self.stop_at:
                 raise KeyboardInterrupt
             self.measured.append(name)
@@ -35,7 +35,7 @@ def worker(monkeypatch, tmp_path):
             pass
 
     monkeypatch.setattr(supervisor, "Worker", Worker)
-    monkeypatch.setattr(digests, "_PACKAGE", tmp_path / "package")
+    monkeypatch.setattr(sources, "_PACKAGE", tmp_path / "package")
     monkeypatch.chdir(tmp_path)
     Path("package").mkdir()
     for name in ("cases.py", "shapes.csv", "package/kernel.py"):
@@ -106,6 +106,23 @@ def test_a_command_can_be_repeated(bench, worker, kind):
         assert worker.measured == ["one", "two", "three"]
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("words", "source"),
+    [
+        ("", "headline"),
+        ("cases.py --quick", "cases.py --quick"),
+        ("--quick cases.py", "cases.py --quick"),
+        ("--quick ops", "ops --quick"),
+        ("--filter ops --filter o* --filter t*", "headline"),
+        ("ops scan --quick --no-compiled", 'ops {"compiled": false, "groups": ["scan"]} --quick'),
+    ],
+)
+def test_the_results_name_what_the_command_line_asked_for(bench, words, source):
+    bench(f"{words} --json a.json")
+    assert Results.load("a.json").source == source
+
+
 def test_a_run_may_replace_a_part_of_itself(bench):
     bench("--json a.json --csv a.csv --filter one")
     bench("--json a.json --csv a.csv")
@@ -136,6 +153,7 @@ def test_resuming_measures_again_after_a_change(bench, worker, source, edited):
     assert worker.measured == ["one", "two", "three"]
 
 
+@pytest.mark.quick
 def test_resuming_a_part_does_not_finish_the_whole(bench, worker):
     worker.stop_at = "two"
     bench("--json a.json", status=130)
@@ -153,6 +171,6 @@ def test_resuming_a_part_does_not_finish_the_whole(bench, worker):
 )
 def test_a_run_passes_only_if_one_of_ours_is_right(bench, worker, status, flags, code, words):
     peer = case("any", 1).outcomes[1]
-    worker.outcomes = {"outcomes": [Outcome(name="mine", ours=True, status=status), peer]}
+    worker.outcomes = {"outcomes": [untimed("mine", status), peer]}
     assert words in bench(f"--json a.json {flags}", status=code)
     assert not Results.load("a.json").ok

@@ -13,10 +13,9 @@ from markdown_it import MarkdownIt
 
 from flatout.bench.report import plots
 from flatout.bench.report.tables import to_csv
-from flatout.bench.results import Outcome
 from flatout.cli import main
 from support.command import run_flatout
-from support.sample_results import case, results
+from support.sample_results import case, results, untimed
 
 MARKUP = '</td><img src=x onerror="document.title=1"> | $\\oops$ *a* [b](c) &amp;'
 FORMULA = '=HYPERLINK("x")'
@@ -43,7 +42,7 @@ addEventListener("load", () => {
 @pytest.fixture(scope="module")
 def report(tmp_path_factory):
     folder = tmp_path_factory.mktemp("report")
-    wrong = Outcome(name="mine", ours=True, status="wrong", reason="returns zeros")
+    wrong = untimed("mine", "wrong", reason="returns zeros")
     results(
         case("sweep/win", 2.5e-4, parameters={"$n": 1}),
         case("sweep/loss", 4e-3, parameters={"$n": 2}),
@@ -102,6 +101,14 @@ def test_a_run_with_nothing_measured_still_has_a_report(tmp_path, capsys):
     empty.save(tmp_path / "results.json")
     assert run_flatout(capsys, "report", tmp_path / "results.json", "-o", tmp_path).status == 0
     assert "cut short" in (tmp_path / "index.html").read_text()
+
+
+def test_a_damaged_file_gets_no_report(tmp_path, capsys):
+    results(case("twice", 1), case("twice", 1)).save(tmp_path / "bad.json")
+    done = run_flatout(capsys, "report", tmp_path / "bad.json", "-o", tmp_path / "out")
+    assert done.status == 2
+    assert done.err.endswith("bad.json: is damaged: two cases have the same name\n")
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.fixture

@@ -1,19 +1,33 @@
 """Made-up results, for testing what reads them."""
 
+from dataclasses import replace
+
 from flatout.bench.results import CaseResult, Ceilings, Environment, Outcome, Results
 
 
 def outcome(name, seconds, *, ours=False, jitter=0.001):
     samples = [seconds * (1 + jitter * (index % 5 - 2)) for index in range(20)]
     clocks = {"call": samples, "device": [time / 2 for time in samples]}
-    return Outcome(name=name, ours=ours, error=1e-7, bytes=1e8, first_call=1.0, samples=clocks)
+    blank = Outcome.blank(name, ours=ours, bytes=1e8)
+    return replace(blank, error=1e-7, first_call=1.0, samples=clocks)
+
+
+def untimed(name, status, reason=""):
+    return replace(Outcome.blank(name, ours=True), status=status, reason=reason)
 
 
 def case(name, ours, peer=1e-3, *, jitter=0.001, **fields):
-    outcomes = [outcome("mine", ours, ours=True, jitter=jitter), outcome("peer", peer)]
-    return CaseResult(
-        **{"name": name, "fingerprint": "0", "flops": 1e9, "outcomes": outcomes} | fields
+    usual = CaseResult(
+        name=name,
+        fingerprint="0",
+        flops=1e9,
+        parameters={},
+        unit=None,
+        units=None,
+        warnings=[],
+        outcomes=[outcome("mine", ours, ours=True, jitter=jitter), outcome("peer", peer)],
     )
+    return replace(usual, **fields)
 
 
 def results(*cases, card="Card A"):

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 from flatout.bench.results import Results
 
 if TYPE_CHECKING:
-    from flatout.bench.api import compare, run
     from flatout.bench.case import Candidate, Case
+    from flatout.bench.runner.api import compare, run
 
 __all__ = ["Candidate", "Case", "Results", "compare", "run"]
 
 # These need torch, which reading and reporting results do not.
-_HOMES = {"Candidate": "case", "Case": "case", "compare": "api", "run": "api"}
+_HOMES = {"Candidate": "case", "Case": "case", "compare": "runner.api", "run": "runner.api"}
 
 
 def __getattr__(name: str) -> Any:

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import copy
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
-
-import torch
 
 from flatout.runtime.checks import check_number
 
@@ -19,10 +16,12 @@ class Candidate:
     """One way of computing a case. A plain function is short for `Candidate(function)`.
 
     Args:
-        function: Takes the case's inputs and returns a tensor, or tuples, lists and dicts of them.
+        function: Takes the case's inputs and returns a plain tensor (no subclass), or tuples,
+            lists and dicts of them.
         setup: `function` instead takes the inputs once, untimed, and returns the function to time,
             which takes no arguments. It suits optimizers, modules and captured graphs.
-        compiled: Time `torch.compile(function, fullgraph=True, dynamic=False)`.
+        compiled: Time `torch.compile(function, fullgraph=True, dynamic=False)`. The compiler is
+            reset for each case, and the candidate fails if nothing was compiled.
         ours: Whether this is under test. Speed-ups are taken against the best of the others, the
             peers. If no candidate of a case says so, the first is ours.
         requires: A module without which the candidate is listed as skipped.
@@ -61,29 +60,23 @@ class Candidate:
         self.bytes = bytes
         self.capturable = capturable
 
-    def _bind(self, inputs: Sequence[Any]) -> Work:
-        if self.setup:
-            work: Work = self.function(*inputs)
-            return work
-        function = self.function
-        if self.compiled:
-            function = torch.compile(function, fullgraph=True, dynamic=False)
-        return functools.partial(function, *inputs)
-
 
 @dataclass(frozen=True, kw_only=True)
 class Case:
-    """One problem, on which candidates are checked and then timed.
+    """One workload, on which candidates are checked and then timed.
 
     Args:
         name: Unique in a run. The part before the first `/` is its group.
         inputs: Makes the arguments: a tuple of tensors, other values, and lists or dicts of them.
             It is called under the run's seed, and under another to get new values for the check
-            after timing. Each candidate gets a deep copy.
-        candidates: The contenders, by name.
+            after timing. Each candidate gets a deep copy, with the same strides.
+        candidates: The functions to compare, by name.
         reference: Computes the right answer, from the inputs with floats widened to float64.
-        tolerance: The most that ‖result − reference‖ / ‖reference‖ may be, for each tensor. By
-            default it follows the dtypes. Integers, NaNs and infinities must match exactly.
+        tolerance: The most that ‖result − reference‖ / ‖reference‖ may be, for each tensor: below
+            1. Integers, NaNs and infinities must match exactly. The default is
+            2ε + min(ε, ε₃₂) (32 + √n), where ε belongs to the inputs' dtype, or to the result's if
+            that is finer, and n is the longest input axis. With the default, no single element may
+            be off by more than 8 times that share of the largest.
         bytes: The fewest bytes that a call must move through device memory.
         flops: The floating-point operations that a call must do.
         stateful: A call changes its inputs or other state, as an optimizer step does. The result
@@ -117,7 +110,7 @@ class Case:
             raise ValueError(f"name is {self.name!r}; it must be a non-empty string")
         if not self.candidates:
             raise ValueError(f"candidates of {self.name!r} is empty; it needs at least one")
-        self._contenders()  # Refuses what cannot be called.
+        candidates_of(self)  # Refuses what cannot be called.
         for role, function in (("inputs", self.inputs), ("reference", self.reference)):
             if not callable(function):
                 raise TypeError(f"{role} is a {type(function).__name__}; it must be callable")
@@ -127,13 +120,15 @@ class Case:
             if amount is not None:
                 check_number(role, amount, at_least=0)
 
-    def _contenders(self) -> dict[str, Candidate]:
-        contenders = {
-            str(name): entry if isinstance(entry, Candidate) else Candidate(entry)
-            for name, entry in self.candidates.items()
-        }
-        if not any(candidate.ours for candidate in contenders.values()):
-            first = next(iter(contenders))
-            contenders[first] = copy.copy(contenders[first])
-            contenders[first].ours = True
-        return contenders
+
+def candidates_of(case: Case) -> dict[str, Candidate]:
+    """Each as a `Candidate`, of which at least one is ours."""
+    candidates = {
+        str(name): entry if isinstance(entry, Candidate) else Candidate(entry)
+        for name, entry in case.candidates.items()
+    }
+    if not any(candidate.ours for candidate in candidates.values()):
+        first = next(iter(candidates))
+        candidates[first] = copy.copy(candidates[first])
+        candidates[first].ours = True
+    return candidates

@@ -1,14 +1,95 @@
-"""The figures that every table shows, derived from raw samples."""
+"""What the raw samples show: medians, speed-ups with 95% intervals, verdicts and regressions.
 
+None of it is stored, so every table, of a new run or an old file, is worked out here.
+"""
+
+import math
 import statistics
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
-from flatout.bench.results import CaseResult, Clock, Outcome, Results
-from flatout.bench.statistics import Estimate, Verdict, paired_speedup, verdict
+from flatout.bench.results import FAULTS, CaseResult, Clock, Outcome, Results, Status
 
+Verdict = Literal["faster", "slower", "same", "inconclusive"]
+
+# Two copies of one kernel differ by up to about 1%, from where their memory lies.
+MARGIN = 0.02
+# With fewer samples, not even the extremes bound the median with 95% confidence.
+FEWEST_SAMPLES = 6
 # Reads alone run a little faster than the ceiling's mix of reads and writes.
 _IMPOSSIBLE_SHARE = 1.25
+_WORST_FIRST = ("wrong", "failed", "slower", "inconclusive", "faster", "same")
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+
+def median_estimate(samples: Sequence[float]) -> Estimate:
+    """The median of positive samples, between the order statistics that the sign test gives.
+
+    The interval assumes nothing about the distribution, so outliers need not be dropped.
+    """
+    ordered = sorted(samples)
+    if len(ordered) < FEWEST_SAMPLES:
+        return Estimate(statistics.median(ordered), 0.0, math.inf)
+    rank = _interval_rank(len(ordered))
+    return Estimate(statistics.median(ordered), ordered[rank], ordered[-1 - rank])
+
+
+def paired_speedup(baseline: Sequence[float], times: Sequence[float]) -> Estimate:
+    """For samples taken in the same rounds, so that drift cancels within each pair."""
+    return median_estimate([base / time for base, time in zip(baseline, times, strict=False)])
+
+
+def unpaired_speedup(baseline: Sequence[float], times: Sequence[float]) -> Estimate:
+    """For samples from separate runs: the widest ratio that the two intervals allow."""
+    old, new = median_estimate(baseline), median_estimate(times)
+    high = old.high / new.low if new.low else math.inf
+    return Estimate(old.value / new.value, old.low / new.high, high)
+
+
+def verdict(speedup: Estimate, margin: float = MARGIN) -> Verdict:
+    """Faster or slower only if the whole interval clears the margin; same only if it is inside."""
+    above, below = 1 + margin, 1 / (1 + margin)
+    if speedup.low > above:
+        return "faster"
+    if speedup.high < below:
+        return "slower"
+    return "same" if below <= speedup.low and speedup.high <= above else "inconclusive"
+
+
+def quantile(samples: Sequence[float], share: float) -> float:
+    ordered = sorted(samples)
+    position = share * (len(ordered) - 1)
+    below, above = ordered[math.floor(position)], ordered[math.ceil(position)]
+    return below + (above - below) * (position % 1)
+
+
+def count_outliers(samples: Sequence[float]) -> int:
+    """How many samples lie more than 1.5 interquartile ranges outside the quartiles."""
+    first, third = quantile(samples, 0.25), quantile(samples, 0.75)
+    reach = 1.5 * (third - first)
+    return sum(not first - reach <= sample <= third + reach for sample in samples)
+
+
+def _interval_rank(count: int) -> int:
+    """The largest k for which k or fewer heads in `count` tosses has a chance of 2.5% at most."""
+    outcomes, ways, rank = 2**count, 1, 0
+    tail = ways
+    while True:
+        ways = ways * (count - rank) // (rank + 1)
+        tail += ways
+        if 40 * tail > outcomes:
+            return rank
+        rank += 1
+
+
+# The figures of one run.
 
 
 @dataclass(frozen=True)
@@ -119,3 +200,78 @@ def _pair(
     return outcome, min(
         peers, key=lambda peer: statistics.median(peer.samples[clock]), default=None
     )
+
+
+# What changed between two runs.
+
+
+@dataclass(frozen=True)
+class Change:
+    case: str
+    verdict: Verdict | Status
+    candidate: str = ""
+    clock: Clock | None = None
+    speedup: Estimate | None = None
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Changes:
+    cases: list[Change]
+    only_old: list[str]
+    only_new: list[str]
+    compared_times: bool  # Whether any candidate had enough samples in both runs to be judged.
+
+    @property
+    def regressed(self) -> bool:
+        return any(change.verdict in ("slower", *FAULTS) for change in self.cases)
+
+
+def find_changes(old: Results, new: Results, *, clock: Clock, margin: float) -> Changes:
+    """Judge each case by its worst candidate of ours. Call time stands in for a missing clock."""
+    before, after = ({case.name: case for case in run.cases} for run in (old, new))
+    by_case = [_case_changes(before.get(case.name), case, clock, margin) for case in new.cases]
+    speedups = [change.speedup for changes in by_case for change in changes if change.speedup]
+    return Changes(
+        cases=[
+            min(changes, key=lambda change: _WORST_FIRST.index(change.verdict))
+            for changes in by_case
+            if changes
+        ],
+        only_old=[name for name in before if name not in after],
+        only_new=[name for name in after if name not in before],
+        compared_times=any(math.isfinite(speedup.high) for speedup in speedups),
+    )
+
+
+def _case_changes(
+    old: CaseResult | None, new: CaseResult, clock: Clock, margin: float
+) -> list[Change]:
+    earlier = {outcome.name: outcome for outcome in (old.outcomes if old else ())}
+    changes = []
+    for outcome in (outcome for outcome in new.outcomes if outcome.ours):
+        was = earlier.get(outcome.name)
+        if old and was and (was.status == "ok" or outcome.status not in FAULTS):
+            changes.append(_candidate_change(old, new, was, outcome, clock, margin))
+        elif outcome.status in FAULTS:
+            changes.append(Change(new.name, outcome.status, outcome.name, note=outcome.reason))
+    if old and not changes:
+        return [Change(new.name, "inconclusive", note="no candidate of ours is in both runs")]
+    return changes
+
+
+def _candidate_change(
+    old_case: CaseResult, case: CaseResult, old: Outcome, new: Outcome, clock: Clock, margin: float
+) -> Change:
+    if old.status == "ok" and new.status in FAULTS:
+        return Change(case.name, "slower", new.name, note=f"now {new.status}: {new.reason}")
+    if old.status != "ok" or new.status != "ok":
+        note = f"was {old.status}, is {new.status}"
+        return Change(case.name, "inconclusive", new.name, note=note)
+    if old_case.fingerprint != case.fingerprint:
+        return Change(case.name, "inconclusive", new.name, note="the workload has changed")
+    if clock not in old.samples or clock not in new.samples:
+        clock = "call"
+    speedup = unpaired_speedup(old.samples[clock], new.samples[clock])
+    note = "; ".join(dict.fromkeys(old_case.warnings + case.warnings))
+    return Change(case.name, verdict(speedup, margin), new.name, clock, speedup, note)

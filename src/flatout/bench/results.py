@@ -1,18 +1,25 @@
 """What a run measured, and the file that stores it. Times are in seconds."""
 
 import dataclasses
-import functools
-import types
-import typing
+from collections.abc import Container
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Literal
 
-from flatout.runtime.files import BadFileError, JsonFormat, StrPath
+from msgspec import Meta
+
+from flatout.runtime.files import BadFileError, JsonFormat, StrPath, validated
 
 # Wall time of back-to-back calls; device time with a warm L2 cache; the same with a cold one.
 Clock = Literal["call", "device", "cold"]
 Status = Literal["ok", "wrong", "failed", "skipped"]
 FAULTS = ("wrong", "failed")
+
+# The classes below are the file's schema. Its bounds refuse NaN, and what would overflow a figure.
+_LARGEST = 1e100
+Number = Annotated[float, Meta(gt=-_LARGEST, lt=_LARGEST)]
+Rate = Annotated[float, Meta(gt=0, lt=_LARGEST)]
+Size = Annotated[int, Meta(ge=0, le=2**62)]
+Samples = Annotated[list[Annotated[float, Meta(ge=1e-15, le=1e9)]], Meta(min_length=1)]
 
 _FORMAT = JsonFormat("flatout-results", version=2, size_limit=256 << 20)
 
@@ -26,14 +33,14 @@ class Environment:
     commit: str | None
     date: str
     float32_matmul_precision: str
-    l2_bytes: int | None
+    l2_bytes: Size | None
 
 
 @dataclass(kw_only=True)
 class Ceilings:
-    bytes_per_second: float
-    flops_per_second: float
-    timer_floor: float | None  # What the cold clock reads for a kernel that does nothing.
+    bytes_per_second: Rate
+    flops_per_second: Rate
+    timer_floor: Number | None  # What the cold clock reads for a kernel that does nothing.
 
 
 @dataclass(kw_only=True)
@@ -42,25 +49,41 @@ class Outcome:
 
     name: str
     ours: bool
-    status: Status = "ok"
-    reason: str = ""
-    error: float | None = None
-    bytes: float | None = None
-    first_call: float | None = None
-    held_memory: int | None = None
-    peak_memory: int | None = None
-    samples: dict[Clock, list[float]] = field(default_factory=dict)
+    status: Status
+    reason: str
+    error: Number | None
+    bytes: Number | None
+    first_call: Number | None
+    held_memory: Size | None
+    peak_memory: Size | None
+    samples: dict[Clock, Samples]
+
+    @staticmethod
+    def blank(name: str, *, ours: bool, bytes: float | None = None) -> "Outcome":
+        """Before the first call. The fields have no defaults, or a file could leave them out."""
+        return Outcome(
+            name=name,
+            ours=ours,
+            status="ok",
+            reason="",
+            error=None,
+            bytes=bytes,
+            first_call=None,
+            held_memory=None,
+            peak_memory=None,
+            samples={},
+        )
 
 
 @dataclass(kw_only=True)
 class CaseResult:
     name: str
     fingerprint: str  # Of the inputs' shapes, strides and dtypes, and of the declared work.
-    flops: float | None = None
-    parameters: dict[str, float | str] = field(default_factory=dict)
-    unit: str | None = None
-    units: float | None = None
-    warnings: list[str] = field(default_factory=list)
+    flops: Number | None
+    parameters: dict[str, int | float | str]
+    unit: str | None
+    units: Number | None
+    warnings: list[str]
     outcomes: list[Outcome]
 
     @property
@@ -70,7 +93,22 @@ class CaseResult:
 
 @dataclass(kw_only=True, repr=False)
 class Results:
-    """A whole run. `docs/formats.md` describes the fields, which are also those of its file."""
+    """A whole run, as `compare` and `run` return it and `flatout bench --json` stores it.
+
+    It holds raw samples, in seconds. The fields are those of its file, which `docs/formats.md`
+    describes in full.
+
+    Attributes:
+        source: The suite or file with its flags, or `"script"`.
+        seed: The seed of the inputs.
+        environment: The device, its name, the versions of the software, the commit and the date.
+        ceilings: The memory and matmul rates that plain PyTorch reached at the start of the run.
+        complete: False if the run was cut short.
+        cases: For each case, its `name`, `warnings` and `outcomes`. An outcome is one candidate's
+            `name`, `status`, `reason`, relative `error`, and `samples` by clock.
+        pending: The names of the cases that a run which was cut short still lacks.
+        digests: A hash of each file that the run was made from, by path.
+    """
 
     source: str
     seed: int
@@ -78,8 +116,8 @@ class Results:
     ceilings: Ceilings
     complete: bool = False
     cases: list[CaseResult] = field(default_factory=list)
-    pending: list[str] = field(default_factory=list)  # The cases that a cut run still lacks.
-    digests: dict[str, str] = field(default_factory=dict)  # Of the files that it was made from.
+    pending: list[str] = field(default_factory=list)
+    digests: dict[str, str] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"<Results of {len(self.cases)} cases on {self.environment.card}>"
@@ -104,11 +142,9 @@ class Results:
         document = _FORMAT.read(path)
         if document["version"] == 1:
             document |= {"pending": [], "digests": {}}
-        try:
-            results: Results = _parse(Results, document, "results")
-            _check_meaning(results)
-        except ValueError as error:
-            raise BadFileError(path, f"is damaged: {error}") from error
+        results = validated(path, document, Results)
+        if damage := _find_damage(results, document.keys()):
+            raise BadFileError(path, f"is damaged: {damage}")
         return results
 
 
@@ -116,56 +152,17 @@ def has_faults(results: Results) -> bool:
     return any(outcome.status in FAULTS for case in results.cases for outcome in case.outcomes)
 
 
-def _check_meaning(results: Results) -> None:
-    if min(results.ceilings.bytes_per_second, results.ceilings.flops_per_second) <= 0:
-        raise ValueError("a ceiling is not positive")
+def _find_damage(results: Results, stored_fields: Container[str]) -> str | None:
+    """What the schema cannot express."""
+    for each in dataclasses.fields(Results):
+        if each.name not in stored_fields:  # Its default is for a new run, and must not fill a gap.
+            return f"it has no `{each.name}`"
     if len({case.name for case in results.cases}) < len(results.cases):
-        raise ValueError("two cases have the same name")
+        return "two cases have the same name"
     for case in results.cases:
-        for outcome in case.outcomes:
-            series = outcome.samples.values()
-            if not all(times and min(times) >= 1e-15 and max(times) <= 1e9 for times in series):
-                raise ValueError(f"{case.name!r} has samples that cannot be times")
-            if (outcome.status == "ok") != ("call" in outcome.samples):
-                raise ValueError(f"{case.name!r} has samples that do not fit their status")
-
-
-def _parse(kind: Any, value: Any, where: str) -> Any:
-    """`value`, from JSON, as an instance of the annotation `kind`."""
-    origin, arguments = _anatomy(kind)
-    if kind is float:
-        if type(value) in (int, float) and abs(value) < 1e100:  # Which NaN is not.
-            return value
-    elif origin is None and not dataclasses.is_dataclass(kind):
-        if type(value) is kind:
-            return value
-    elif origin is None and isinstance(value, dict):
-        fields = _fields(kind)
-        if missing := fields.keys() - value.keys():
-            raise ValueError(f"{where} has no {min(missing)!r}")
-        return kind(
-            **{name: _parse(part, value[name], f"{where}.{name}") for name, part in fields.items()}
-        )
-    elif origin is list and isinstance(value, list):
-        return [_parse(arguments[0], item, f"{where}[{at}]") for at, item in enumerate(value)]
-    elif origin is dict and isinstance(value, dict):
-        return {
-            _parse(arguments[0], key, where): _parse(arguments[1], item, f"{where}[{key!r}]")
-            for key, item in value.items()
-        }
-    elif origin is Literal and value in arguments:
-        return value
-    elif origin in (types.UnionType, typing.Union):
-        exact = [option for option in arguments if option is type(value)]
-        return _parse((exact or arguments)[0], value, where)
-    raise ValueError(f"{where} cannot be {value!r:.40}")
-
-
-@functools.cache
-def _anatomy(kind: Any) -> tuple[Any, tuple[Any, ...]]:
-    return typing.get_origin(kind), typing.get_args(kind)
-
-
-@functools.cache
-def _fields(kind: Any) -> dict[str, Any]:
-    return typing.get_type_hints(kind)
+        for name, value in case.parameters.items():
+            if not isinstance(value, str) and not abs(value) < _LARGEST:
+                return f"{case.name!r} has a parameter {name!r} that cannot be {value!r:.40}"
+        if any((each.status == "ok") != ("call" in each.samples) for each in case.outcomes):
+            return f"{case.name!r} has samples that do not fit their status"
+    return None

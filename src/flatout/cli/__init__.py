@@ -16,17 +16,16 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-bench.add_commands(app)
-app.command()(results.compare)
-app.command()(results.report)
-app.command()(doctor.doctor)
+app.add_typer(bench.app, name="bench")
+app.add_typer(results.app)
+app.add_typer(doctor.app)
 app.add_typer(pad.app, name="pad")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exit with 0 when all is well, 1 for a wrong result or a regression, 2 for bad input."""
     try:
-        app(bench.join_suite(sys.argv[1:] if arguments is None else arguments), prog_name="flatout")
+        app(arguments, prog_name="flatout")
     except (ValueError, MissingExtraError) as error:
         print("flatout:", *str(error).splitlines(), file=sys.stderr)
         sys.exit(2)

@@ -3,29 +3,30 @@
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from flatout.bench.results import has_faults
-from flatout.bench.sources import SUITES, Source
+from flatout.bench.runner.sources import SUITES, Source
 from flatout.cli.options import Force
 
 
-def add_commands(app: typer.Typer) -> None:
-    app.command("bench")(_with_common_flags(None, _any_target))
-    for suite in SUITES:
-        flags = importlib.import_module(f"flatout.cli.suites.{suite}").flags
-        app.command(f"bench {suite}", hidden=True)(_with_common_flags(suite, flags))
+class _SuiteOrFile(TyperGroup):
+    """A group whose first word is a subcommand if it names a suite, and otherwise its argument."""
 
+    allow_extra_args = False
+    allow_interspersed_args = True
 
-def join_suite(arguments: Sequence[str]) -> list[str]:
-    """Make `bench SUITE` one word, because `bench` takes a file where a group takes a command."""
-    if len(arguments) > 1 and arguments[0] == "bench" and arguments[1] in SUITES:
-        return [f"bench {arguments[1]}", *arguments[2:]]
-    return list(arguments)
+    def make_context(
+        self, info_name: str | None, args: list[str], parent: Any = None, **extra: Any
+    ) -> Any:
+        if args and (suite := self.commands.get(args[0])):
+            return suite.make_context(f"{info_name} {args[0]}", args[1:], parent, **extra)
+        return super().make_context(info_name, args, parent, **extra)
 
 
 def _any_target(
@@ -33,13 +34,13 @@ def _any_target(
 ) -> dict[str, Any]:
     """Check and time the headline cases, one suite, or your own file of cases.
 
-    The suites are optimizer, fista, embedding, ops and padding. Each has flags of its own: see
-    `flatout bench SUITE --help`.
+    Each suite, listed below, has flags of its own: see `flatout bench SUITE --help`.
     """
     return {"target": target}
 
 
 def _with_common_flags(suite: str | None, flags: Callable[..., dict[str, Any]]) -> Any:
+    """A command with the parameters of `flags`, and then those of `_run`."""
     own = inspect.signature(flags, eval_str=True).parameters
     common = list(inspect.signature(_run).parameters.values())[2:]
 
@@ -88,9 +89,8 @@ def _run(
     seed: Annotated[int, typer.Option(min=0, max=2**62, help="Seeds the inputs.")] = 0,
     force: Force = False,
 ) -> None:
-    from flatout.bench import supervisor, terminal
-    from flatout.bench.report import plots
-    from flatout.bench.worker import Job, WorkerLostError
+    from flatout.bench.report import plots, terminal
+    from flatout.bench.runner.supervisor import Job, WorkerLostError, list_cases, supervise
 
     if resume and json is None:
         raise ValueError("--resume needs --json, to name the file to continue")
@@ -103,10 +103,10 @@ def _run(
 
     try:
         if list_only:
-            for name in supervisor.list_cases(job):
+            for name in list_cases(job):
                 terminal.print_line(name)
             return
-        results = supervisor.supervise(job, json, resume=resume, csv=csv, plot=plot, force=force)
+        results = supervise(job, json, resume=resume, csv=csv, plot=plot, force=force)
     except WorkerLostError as error:
         print(f"flatout: the benchmark could not run: {error}", file=sys.stderr)
         raise typer.Exit(1) from None
@@ -119,3 +119,10 @@ def _run(
         raise typer.Exit(1)
     if not results.ok:
         raise ValueError("nothing was checked: every candidate under test was skipped")
+
+
+app = typer.Typer(cls=_SuiteOrFile, invoke_without_command=True, subcommand_metavar="")
+app.callback()(_with_common_flags(None, _any_target))
+for _suite in SUITES:
+    _flags = importlib.import_module(f"flatout.cli.suites.{_suite}").flags
+    app.command(_suite)(_with_common_flags(_suite, _flags))

@@ -2,11 +2,14 @@
 
 import typer
 
+app = typer.Typer()
 
+
+@app.command()
 def doctor() -> None:
     """Show what will run on this machine, check each family of kernels, and say what to mend."""
-    from flatout.bench import terminal
-    from flatout.bench.diagnosis import diagnose
+    from flatout.bench.doctor import diagnose
+    from flatout.bench.report import terminal
 
     findings = diagnose()
     terminal.print_table(["Check", "Finding"], [[each.subject, each.text] for each in findings])

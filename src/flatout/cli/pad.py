@@ -281,7 +281,7 @@ def _check_covers(model: Model, cards: Iterable[Card]) -> None:
 
 
 def _print_evaluation(evaluation: Evaluation) -> None:
-    from flatout.bench.terminal import print_table
+    from flatout.bench.report.terminal import print_table
 
     _say(
         f"correct {evaluation.correct:,}, wrong {evaluation.wrong:,}, unsure {evaluation.unsure:,}"
@@ -303,7 +303,7 @@ def _print_evaluation(evaluation: Evaluation) -> None:
 
 
 def _say(text: str) -> None:
-    from flatout.bench.wording import printable
+    from flatout.bench.report.tables import printable
 
     print("\n".join(map(printable, text.splitlines())))
 

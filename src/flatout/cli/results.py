@@ -8,10 +8,12 @@ from typing import Annotated
 
 import typer
 
+from flatout.bench.figures import FEWEST_SAMPLES, MARGIN, find_changes
 from flatout.bench.results import Results
-from flatout.bench.statistics import FEWEST_SAMPLES, MARGIN
 from flatout.cli.options import Force
 from flatout.runtime.files import BadFileError
+
+app = typer.Typer()
 
 
 class ClockChoice(enum.StrEnum):
@@ -20,6 +22,7 @@ class ClockChoice(enum.StrEnum):
     call = "call"
 
 
+@app.command()
 def compare(
     old: Annotated[Path, typer.Argument(metavar="OLD.json")],
     new: Annotated[Path, typer.Argument(metavar="NEW.json")],
@@ -37,10 +40,9 @@ def compare(
     """Say which cases got faster or slower.
 
     Exits with 1 on a regression or a wrong candidate, and with 2 if the new run is unfinished or
-    nothing could be compared.
+    no candidate of ours has 6 rounds on the same workload in both. Peers are not judged.
     """
-    from flatout.bench import terminal, wording
-    from flatout.bench.changes import find_changes
+    from flatout.bench.report import tables, terminal
 
     if math.isnan(margin):
         raise ValueError("--margin is nan; it must be from 0 to 10")
@@ -59,7 +61,7 @@ def compare(
             [
                 change.case,
                 change.verdict,
-                wording.ratio(change.speedup) if change.speedup else "",
+                tables.ratio(change.speedup) if change.speedup else "",
                 change.clock or "",
                 change.candidate,
                 change.note,
@@ -93,12 +95,17 @@ def compare(
         )
 
 
+@app.command()
 def report(
     results: Annotated[Path, typer.Argument(metavar="RESULTS.json")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write into.")],
     force: Force = False,
 ) -> None:
-    """Write results as one HTML page, and as Markdown, CSV and images."""
+    """Write results as one HTML page, and as Markdown, CSV and images.
+
+    The page stands alone, and has a sortable table of every case. The images show the 20 worst and
+    20 best speed-ups, the 12 longest sweeps, and a roofline of the cases with bytes and FLOPs.
+    """
     from flatout.bench.report.page import write_report
 
     for path in write_report(results, output, force=force):

@@ -1,1 +1,1 @@
-"""Results as a page, as Markdown, as CSV and as images."""
+"""Results in a terminal, as a page, as Markdown, as CSV and as images."""

@@ -6,7 +6,6 @@ import math
 from importlib import resources
 from pathlib import Path
 
-from flatout.bench import wording
 from flatout.bench.figures import Row, all_rows, summarize
 from flatout.bench.report import plots, tables
 from flatout.bench.results import Results
@@ -44,7 +43,7 @@ def _is_part_of_report(path: Path, content: bytes) -> bool:
     if path.suffix == ".png":
         return base64.b64encode(content) in page
     text = html.unescape(page.decode(errors="replace"))
-    names = [wording.printable(case.removeprefix("'")) for case, _ in tables.read_cases(path)]
+    names = [tables.printable(case.removeprefix("'")) for case, _ in tables.read_cases(path)]
     return all(name in text for name in names)
 
 
@@ -58,12 +57,12 @@ def _render(results: Results) -> dict[str, bytes]:
     }
     images = {name: plots.render(figure) for name, figure in figures.items() if figure}
 
-    heading = [*wording.heading(results), f"Measured {results.environment.date}."]
+    heading = [*tables.heading(results), f"Measured {results.environment.date}."]
     if not results.complete:
         heading.append("The run was cut short, so cases are missing.")
     if len(sweeps) > plots.MOST_SWEEPS:
         heading.append(f"The {plots.MOST_SWEEPS} longest of {len(sweeps)} sweeps are drawn.")
-    summary = [wording.summary_cells(each) for each in summarize(rows)]
+    summary = [tables.summary_cells(each) for each in summarize(rows)]
 
     return {
         "index.html": _html(heading, summary, rows, images).encode(),
@@ -79,10 +78,10 @@ def _markdown(
     parts = [
         "# Benchmark report",
         *map(tables.markdown_text, heading),
-        tables.markdown_table(wording.SUMMARY_TITLES, summary),
+        tables.markdown_table(tables.SUMMARY_TITLES, summary),
         *(f"![{name}]({name}.png)" for name in images),
-        tables.markdown_rows(rows, wording.columns(rows)),
-        wording.LEGEND,
+        tables.markdown_rows(rows),
+        tables.LEGEND,
     ]
     return "\n\n".join(parts) + "\n"
 
@@ -102,13 +101,13 @@ def _html(
 
     page: str = environment.from_string(source).render(
         heading=heading,
-        legend=wording.LEGEND,
-        summary_titles=wording.SUMMARY_TITLES,
+        legend=tables.LEGEND,
+        summary_titles=tables.SUMMARY_TITLES,
         summary=summary,
         rows=rows,
-        columns=wording.columns(rows),
-        notes=wording.notes,
-        printable=wording.printable,
+        columns=tables.columns(rows),
+        notes=tables.notes,
+        printable=tables.printable,
         position=position,
         images={name: base64.b64encode(image).decode() for name, image in images.items()},
     )

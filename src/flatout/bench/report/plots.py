@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from flatout.bench.figures import Row, all_rows
+from flatout.bench.figures import Row, all_rows, quantile
+from flatout.bench.report.tables import printable
 from flatout.bench.results import Results
-from flatout.bench.statistics import quantile
-from flatout.bench.wording import printable
 from flatout.runtime.files import BadFileError, Recogniser, read_bytes, write_atomically
 from flatout.runtime.optional import require
 

@@ -1,17 +1,21 @@
-"""What `flatout doctor` finds out about this machine."""
+"""`flatout doctor`: what will run on this machine, and whether its kernels are right."""
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from flatout.bench.machine import installed_version, resolve_device, versions
-from flatout.bench.measuring import one_line
-from flatout.bench.monitor import Monitor
-from flatout.bench.spot_checks import SPOT_CHECKS, SpotCheck
+from flatout import ops, optim, padding
+from flatout.bench.machine import Monitor, installed_version, resolve_device, versions
+from flatout.bench.runner.measuring import one_line
+from flatout.embedding import TTEmbeddingBag
 from flatout.runtime.backend import (
+    Backend,
+    backend,
     current_backend,
     interpreting,
     triton_installed,
@@ -20,6 +24,7 @@ from flatout.runtime.backend import (
 )
 from flatout.runtime.device import device_facts
 from flatout.runtime.progress import progress
+from flatout.sparse_coding import fista
 
 # Each feature's kernels, whether they need tensor cores, and what runs in their place.
 _FEATURES = {
@@ -45,6 +50,26 @@ class Finding:
     text: str
     advice: str = ""
     broken: bool = False  # Calls will fail or be wrong, rather than just be slower.
+
+
+@dataclass(frozen=True)
+class KernelCheck:
+    """Calls of one family of kernels, whose results must be those of the reference path."""
+
+    family: str
+    run: Callable[[torch.device], Iterator[Tensor]]
+    tolerance: float = 1e-5
+    tensor_cores: bool = False
+
+    def error(self, device: torch.device) -> float:
+        """The largest relative error of the kernels' results. It is NaN if any of them is."""
+        pairs = zip(self._on("triton", device), self._on("reference", device), strict=True)
+        return torch.stack([(got - want).norm() / want.norm() for got, want in pairs]).max().item()
+
+    def _on(self, path: Backend, device: torch.device) -> list[Tensor]:
+        with torch.random.fork_rng(devices=[]), backend(path):
+            torch.default_generator.manual_seed(0)
+            return [result.detach().cpu().double() for result in self.run(device)]
 
 
 def diagnose() -> list[Finding]:
@@ -105,8 +130,8 @@ def _kernels(device: torch.device) -> Iterator[Finding]:
         advice = "For kernels, run `pip install triton`. It exists for Linux only."
         yield Finding("Kernels", "not checked: Triton is not installed", advice)
     elif device.type == "cuda" or interpreting():
-        with progress("Checking kernels", len(SPOT_CHECKS)) as advance:
-            for check in SPOT_CHECKS:
+        with progress("Checking kernels", len(KERNEL_CHECKS)) as advance:
+            for check in KERNEL_CHECKS:
                 yield _check_kernels(check, device)
                 advance(1)
     else:
@@ -120,7 +145,7 @@ def _why_no_kernels(device: torch.device, tensor_cores: bool) -> str | None:
     return why_no_kernels(device.index or 0, tensor_cores)
 
 
-def _check_kernels(check: SpotCheck, device: torch.device) -> Finding:
+def _check_kernels(check: KernelCheck, device: torch.device) -> Finding:
     subject = f"Kernels: {check.family}"
     is_asked_for = interpreting() or current_backend() == "triton"
     if not is_asked_for and (reason := _why_no_kernels(device, check.tensor_cores)):
@@ -152,3 +177,109 @@ def _optional_packages() -> Iterator[Finding]:
         version = installed_version(package)
         advice = "" if version else f"For {purpose}, run `{command}`."
         yield Finding(package, version or "not installed", advice)
+
+
+# A new compiler breaks the rare paths first, so sizes are odd, and tensors are strided, transposed
+# and unaligned.
+
+
+def _random(device: torch.device, *shape: int) -> Tensor:
+    """Drawn on the host, where the seed is."""
+    return torch.randn(shape, device="cpu").to(device)
+
+
+def _strided(device: torch.device) -> Tensor:
+    return _random(device, 64, 192)[:, ::2]
+
+
+def _gapped(device: torch.device) -> Tensor:
+    """Unaligned, with no two dimensions that merge."""
+    return _random(device, 9, 8, 19)[:, 1:, 2:]
+
+
+def _scans(device: torch.device) -> Iterator[Tensor]:
+    yield ops.cumsum(_strided(device), 0)
+    yield ops.cumsum(_random(device, 30_001), 0)  # Several programs share the row.
+    yield from ops.cummax(_gapped(device), 0)
+
+
+def _reductions(device: torch.device) -> Iterator[Tensor]:
+    yield ops.sum(_strided(device), 0)
+    yield ops.mean(_gapped(device), (1, 2))
+    yield from ops.max(_strided(device).t(), 0)
+
+
+def _elementwise(device: torch.device) -> Iterator[Tensor]:
+    yield ops.sin(_strided(device))
+    yield ops.add(_random(device, 96, 64).half(), _strided(device).t())
+
+
+def _index(device: torch.device) -> Iterator[Tensor]:
+    picks = torch.tensor([8, -1, 0, 3], device=device)
+    yield ops.index(_strided(device), picks)
+    yield ops.index(_gapped(device), picks)
+
+
+def _grid_sample(device: torch.device) -> Iterator[Tensor]:
+    for channels, layout in ((3, torch.contiguous_format), (8, torch.channels_last)):
+        image = _random(device, 1, channels, 9, 13).contiguous(memory_format=layout)
+        grid = _random(device, 1, 6, 8, 2) / 2
+        samples = ops.grid_sample(image.requires_grad_(), grid.requires_grad_())
+        yield samples
+        yield from torch.autograd.grad(samples, (image, grid), _random(device, *samples.shape))
+
+
+def _moves(make: Any, params: list[Tensor], **settings: Any) -> Iterator[Tensor]:
+    """How far two steps of an optimizer move its parameters."""
+    starts = [param.clone() for param in params]
+    optimizer = make([param.requires_grad_() for param in params], lr=0.1, **settings)
+    for _ in range(2):
+        for param in params:
+            param.grad = _random(param.device, *param.shape)
+        optimizer.step()
+    return (param - start for param, start in zip(params, starts, strict=True))
+
+
+def _fused_optimizers(device: torch.device) -> Iterator[Tensor]:
+    params = [_random(device, 4100)[1:], _random(device, 7, 33).t(), _random(device, 64, 32)]
+    return _moves(optim.AdamW, params, max_grad_norm=1.0)
+
+
+def _matrix_optimizers(device: torch.device) -> Iterator[Tensor]:
+    yield from _moves(optim.Muon, [_random(device, 67, 41).t(), _random(device, 41, 67)])
+    yield from _moves(optim.PSGDKron, [_random(device, 35, 19)])
+
+
+def _sparse_coding(device: torch.device) -> Iterator[Tensor]:
+    for features, atoms in ((30, 70), (130, 260)):  # On chip, and in tiles.
+        x, dictionary = _random(device, features, 5).t(), _random(device, atoms, features).t()
+        yield fista(x, dictionary, lam=5.0, iterations=3).codes
+
+
+def _embeddings(device: torch.device) -> Iterator[Tensor]:
+    table = TTEmbeddingBag(1001, 24, rank=5, device="cpu").to(device)
+    ids = torch.randint(1001, (66,), device="cpu").to(device)[::2]
+    pooled = table(ids, torch.tensor([0, 5, 5, 20], device=device))
+    yield pooled
+    yield from torch.autograd.grad(pooled, list(table.parameters()), _random(device, 24, 4).t())
+
+
+def _padded_products(device: torch.device) -> Iterator[Tensor]:
+    left, right = _random(device, 131, 67).half(), _random(device, 259, 67).half().t()
+    for choice in ("all", "staggered"):
+        yield padding.mm(left, right, choice=choice)
+
+
+# Tolerances are wider where operands are rounded to 16 bits.
+KERNEL_CHECKS = (
+    KernelCheck("scans", _scans),
+    KernelCheck("reductions", _reductions),
+    KernelCheck("elementwise ops", _elementwise),
+    KernelCheck("index", _index, tolerance=0),
+    KernelCheck("grid_sample", _grid_sample),
+    KernelCheck("fused optimizers", _fused_optimizers),
+    KernelCheck("matrix optimizers", _matrix_optimizers, 2e-2, tensor_cores=True),
+    KernelCheck("sparse coding", _sparse_coding, 5e-3, tensor_cores=True),
+    KernelCheck("embeddings", _embeddings, 1e-4, tensor_cores=True),
+    KernelCheck("padded products", _padded_products, 2e-3),
+)

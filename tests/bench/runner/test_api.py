@@ -6,7 +6,9 @@ import torch
 
 from flatout import bench
 from flatout.bench import Case, Results
-from flatout.bench.monitor import Monitor
+from flatout.bench.machine import Monitor
+
+pytestmark = pytest.mark.quick
 
 
 def test_a_sweep_makes_a_case_of_every_combination(device, tmp_path, capsys):

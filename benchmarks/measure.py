@@ -3,29 +3,24 @@
 Compiling takes longer than timing, so several workers first run the suites' cases once, side by
 side, to fill the compilers' caches. One worker then times them alone. The same command resumes a
 stopped run, and measures again whatever was measured before Flatout's code changed.
+
+With --tests, the test suite runs first. PYTEST_ADDOPTS gives it options.
 """
 
 import argparse
 import multiprocessing
 import os
+import subprocess
 import sys
 import time
 from pathlib import Path
 
-from torch._inductor import config as inductor_config
-
-from flatout.bench.digests import changed_files
-from flatout.bench.machine import resolve_device
-from flatout.bench.measuring import Bench
-from flatout.bench.monitor import Monitor
 from flatout.bench.results import Results
-from flatout.bench.sampling import Sampling
-from flatout.bench.sources import SUITES, Source
-from flatout.bench.supervisor import supervise
-from flatout.bench.worker import Job
+from flatout.bench.runner.sources import SUITES, Source, changed_files
+from flatout.bench.runner.supervisor import Job, supervise
 
+ROOT = Path(__file__).resolve().parents[1]
 NAMES = ("headline", *SUITES)
-ONCE = Sampling(calls=1, warmup=0, rounds=1)
 # The padding suite times its compiling, so it has no share.
 WORKER_SHARES = {"optimizer": 4, "fista": 2, "embedding": 1, "ops": 9}
 WITHOUT_MATMULS = {"ops"}
@@ -38,15 +33,15 @@ def precompile(suites, options):
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager:
         claims = manager.dict()
-        crew = [
+        workers = [
             context.Process(target=run_unclaimed, args=(suite, options.quick, claims), daemon=True)
             for suite, share in worker_counts(suites, options.workers).items()
             for _ in range(share)
         ]
-        for worker in crew:
+        for worker in workers:
             worker.start()
         deadline = time.monotonic() + LONGEST_PRECOMPILE_SECONDS
-        for worker in crew:
+        for worker in workers:
             worker.join(max(deadline - time.monotonic(), 0))
             worker.kill()
 
@@ -59,6 +54,13 @@ def worker_counts(suites, workers):
 
 def run_unclaimed(suite, quick, claims):
     """A case that fails here, as when the workers fill the card, compiles when it is timed."""
+    # Every process imports this file, and only the workers need torch.
+    from flatout.bench.machine import Monitor, resolve_device
+    from flatout.bench.runner.measuring import Runner
+    from flatout.bench.runner.trial import Sampling
+    from flatout.runtime.private import inductor_passes
+
+    inductor_config, _ = inductor_passes()
     # Inductor tunes by timing, and what it picks on a shared card must not reach the timed run.
     # It stores a kernel's launch settings apart from the graph, but a matmul's padding inside it.
     inductor_config.autotune_local_cache = False
@@ -67,10 +69,10 @@ def run_unclaimed(suite, quick, claims):
     inductor_config.compile_threads = 1
 
     device = resolve_device(None)
-    bench = Bench(device, 0, ONCE, Monitor())
+    runner = Runner(device, 0, Sampling(calls=1, warmup=0, rounds=1), Monitor())
     for case in Source(suite, WITHOUT_PEERS.get(suite, {}), quick).cases(device):
         if claims.setdefault((suite, case.name), os.getpid()) == os.getpid():
-            bench.measure(case, {})
+            runner.measure(case, {})
 
 
 def measure(name, options):
@@ -83,14 +85,19 @@ def measure(name, options):
     return supervise(Job(source, sampling={"seconds": options.seconds}), path, resume=True)
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="a new folder, or that of a stopped run")
     parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--workers", type=int, default=16, help="how many compile side by side")
     parser.add_argument("--seconds", type=float, default=1.0, help="sampling time for a case")
     parser.add_argument("--quick", action="store_true", help="a few cases, as a trial")
-    options = parser.parse_args()
+    parser.add_argument("--tests", action="store_true", help="run pytest first; stop if it fails")
+    options = parser.parse_args(arguments)
+
+    # Before the caches are chosen, so that the tests do not fill them.
+    if options.tests and subprocess.call([sys.executable, "-m", "pytest"], cwd=ROOT):
+        sys.exit("the tests failed, so nothing was measured")
 
     cache = options.folder.resolve() / "cache"
     cache.mkdir(parents=True, exist_ok=True)

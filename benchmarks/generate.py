@@ -1,26 +1,28 @@
-"""Rewrite the tables of performance.md and the README's chart from the files in results/.
+"""Rewrite the tables of docs/performance.md and the README's chart from the files in results/.
 
 The page asks for a table with `<!-- KIND FILE [PATTERN] -->`, closed by `<!-- end -->`. KIND is
 `table`, `summary` or `shares`, and PATTERN is a regular expression that picks cases by name.
 """
 
+import functools
 import re
 from collections import defaultdict
 from pathlib import Path
 
-from flatout.bench import Results, wording
+from flatout.bench import Results
 from flatout.bench.figures import all_rows, summarize
-from flatout.bench.report import plots
-from flatout.bench.report.tables import markdown_table
+from flatout.bench.report import plots, tables
 
-DOCS = Path(__file__).parent
+RESULTS = Path(__file__).parent / "results"
+DOCS = Path(__file__).parents[1] / "docs"
 PAGE = DOCS / "performance.md"
 SHOWN = ("Call", "Speed-up", "Device, warm", "Ceiling", "Peak memory", "Error")
 MARKER = re.compile(r"(<!-- (table|summary|shares) (\S+)( [^\n]+?)? -->).*?<!-- end -->", re.DOTALL)
 
 
+@functools.cache
 def load(name):
-    return Results.load(DOCS / "results" / name)
+    return Results.load(RESULTS / name)
 
 
 def picked(name, pattern):
@@ -33,16 +35,16 @@ def table(name, pattern):
         headline = {case.name for case in load("headline.json").cases}
         rows = [row for row in rows if row.case.name not in headline]
     ours = [row for row in rows if row.outcome.ours]
-    columns = [column for column in wording.columns(ours) if column.title in SHOWN]
+    columns = [column for column in tables.columns(ours) if column.title in SHOWN]
     lines = [
         [
             label(row),
             *(column.text(row) for column in columns),
-            "; ".join(filter(None, [*wording.notes(row), *peers(row, rows)])),
+            "; ".join(filter(None, [*tables.notes(row), *peers(row, rows)])),
         ]
         for row in ours
     ]
-    return markdown_table(
+    return tables.markdown_table(
         ["Case", *(column.title for column in columns), "Peers' call time"], lines
     )
 
@@ -55,13 +57,13 @@ def label(row):
 def peers(row, rows):
     for peer in rows:
         if peer.case is row.case and not peer.outcome.ours and peer.outcome.status != "skipped":
-            time = wording.seconds(peer.times.get("call")) or peer.outcome.status
+            time = tables.seconds(peer.times.get("call")) or peer.outcome.status
             yield f"{peer.outcome.name} {time}"
 
 
 def summary(name, pattern):
     summaries = summarize(picked(name, pattern))
-    return markdown_table(wording.SUMMARY_TITLES, map(wording.summary_cells, summaries))
+    return tables.markdown_table(tables.SUMMARY_TITLES, map(tables.summary_cells, summaries))
 
 
 def shares(name, pattern):
@@ -74,7 +76,7 @@ def shares(name, pattern):
             grid[" ".join(title.strip(", ").split())][column] = f"{row.share:.0%}"
     columns = list(dict.fromkeys(column for cells in grid.values() for column in cells))
     lines = [[title, *(cells.get(each, "") for each in columns)] for title, cells in grid.items()]
-    return markdown_table(["Share of the memory ceiling", *columns], lines)
+    return tables.markdown_table(["Share of the memory ceiling", *columns], lines)
 
 
 def filled(text):

@@ -52,6 +52,7 @@ class Deferred(torch.Tensor):
     pass
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("cheat", "reason"),
     [

@@ -4,16 +4,19 @@ import random
 import pytest
 from scipy.stats import binom
 
-from flatout.bench.figures import all_rows, summarize
-from flatout.bench.statistics import (
+from flatout.bench.figures import (
     Estimate,
+    all_rows,
     count_outliers,
     median_estimate,
     paired_speedup,
     quantile,
+    summarize,
     verdict,
 )
 from support import sample_results
+
+pytestmark = pytest.mark.quick
 
 
 @pytest.mark.parametrize("count", [6, 9, 20, 200])

@@ -7,8 +7,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from flatout.bench import wording
 from flatout.bench.figures import all_rows, case_rows, summarize
+from flatout.bench.report import tables
 from flatout.bench.results import CaseResult, Results
 
 _STYLES = {"faster": "green", "slower": "red", "wrong": "bold red", "failed": "bold red"}
@@ -22,7 +22,7 @@ def print_results(results: Results) -> None:
 
 
 def print_heading(results: Results) -> None:
-    for line in wording.heading(results):
+    for line in tables.heading(results):
         print_line(line)
 
 
@@ -33,10 +33,10 @@ def print_case(case: CaseResult, results: Results) -> None:
     print_line("")
     print_line(case.name, "bold")
     if timed:
-        lines = [[column.title, *map(column.text, timed)] for column in wording.columns(timed)]
+        lines = [[column.title, *map(column.text, timed)] for column in tables.columns(timed)]
         print_table(["", *(row.outcome.name for row in timed)], lines)
     for row in rows:
-        for note in wording.notes(row):
+        for note in tables.notes(row):
             print_line(f"  {row.outcome.name}: {note}", _STYLES.get(row.outcome.status, "yellow"))
     for warning in case.warnings:
         print_line(f"  {warning}", "yellow")
@@ -46,8 +46,8 @@ def print_summary(results: Results) -> None:
     print_line("")
     if len(results.cases) > 1:
         summaries = summarize(all_rows(results))
-        print_table(wording.SUMMARY_TITLES, [wording.summary_cells(each) for each in summaries])
-    print_line(wording.LEGEND, "dim")
+        print_table(tables.SUMMARY_TITLES, [tables.summary_cells(each) for each in summaries])
+    print_line(tables.LEGEND, "dim")
 
 
 def print_table(titles: Sequence[str], lines: Sequence[Sequence[str]]) -> None:
@@ -64,7 +64,7 @@ def print_line(line: str, style: str = "") -> None:
 
 
 def _text(text: str, style: str = "") -> Text:
-    return Text(wording.printable(text), style)  # Text, unlike str, is never read as markup.
+    return Text(tables.printable(text), style)  # Text, unlike str, is never read as markup.
 
 
 def _console() -> Console:

@@ -8,15 +8,14 @@ from typing import Any
 
 import torch
 
-from flatout.bench import terminal
 from flatout.bench.case import Candidate, Case
-from flatout.bench.inputs import make_inputs, tensors_in
-from flatout.bench.machine import resolve_device
-from flatout.bench.measuring import Bench
-from flatout.bench.monitor import Monitor
+from flatout.bench.machine import Monitor, resolve_device
+from flatout.bench.report import terminal
 from flatout.bench.results import Results
-from flatout.bench.sampling import Sampling
-from flatout.bench.sources import checked_cases
+from flatout.bench.runner.checking import make_inputs, tensors_in
+from flatout.bench.runner.measuring import Runner
+from flatout.bench.runner.sources import checked_cases
+from flatout.bench.runner.trial import Sampling
 from flatout.runtime.checks import check_integer
 from flatout.runtime.progress import progress
 
@@ -37,6 +36,9 @@ def compare(
 ) -> Results:
     """Check functions against a reference, time them side by side, and print the table.
 
+    They run in this process, on copies of the inputs. It is short for `run` on a `Case` for each
+    point of the sweep.
+
     Args:
         candidates: Functions of the inputs, by name. The first is compared with the others.
         inputs: The arguments, or a function that makes them. Their device is the one timed.
@@ -46,10 +48,13 @@ def compare(
             to `inputs`, and to `bytes` and `flops` if they are functions.
         bytes: The fewest bytes that a call must move, for the share of the memory ceiling.
         flops: The operations that a call must do, for the share of the matmul ceiling.
-        tolerance: The largest relative error allowed. By default it follows the dtypes.
+        tolerance: The largest relative error allowed. By default it follows the dtypes: see `Case`.
         seconds: When to stop sampling a case whose intervals are not yet tight.
         seed: Seeds torch while `inputs` is called.
         show: Whether to print the table.
+
+    Returns:
+        The raw samples. A wrong candidate raises nothing: look at `Results.ok`.
     """
     axes = {parameter: list(values) for parameter, values in (sweep or {}).items()}
     if axes and not callable(inputs):
@@ -88,20 +93,30 @@ def run(
     seed: int = 0,
     show: bool = True,
 ) -> Results:
-    """Check and time `cases`, whose inputs live on `device`: by default the GPU, if there is one.
+    """Check and time cases in this process, and print a table for each.
 
     A candidate that raises fails alone. One that crashes or hangs takes this process with it;
-    `flatout bench FILE` survives that. The other arguments are those of `compare`.
+    `flatout bench FILE` survives that.
+
+    Args:
+        cases: At least one, each with its own name.
+        device: Where their inputs live: by default the GPU, if there is one.
+        seconds: When to stop sampling a case whose intervals are not yet tight.
+        seed: Seeds torch while inputs are made. The global generators are left as they were.
+        show: Whether to print the tables.
+
+    Returns:
+        The raw samples. A wrong candidate raises nothing: look at `Results.ok`.
     """
     check_integer("seed", seed, at_least=0, at_most=2**62)
     cases = checked_cases(cases)
     target = resolve_device(device)
-    bench = Bench(target, seed, Sampling(seconds), Monitor.of(target))
+    runner = Runner(target, seed, Sampling(seconds), Monitor.of(target))
     with torch.cuda.device(target) if target.type == "cuda" else contextlib.nullcontext():
-        results = bench.blank_results("script")
+        results = runner.blank_results("script")
         with progress("Measuring", len(cases), show=show) as advance:
             for case in cases:
-                results.cases.append(bench.measure(case, {}))
+                results.cases.append(runner.measure(case, {}))
                 advance(1)
     results.complete = True
     if show:
