@@ -99,9 +99,13 @@ class _Wrapper(torch.optim.Optimizer):
 class SplitOpt(_Wrapper):
     """Several optimizers, each with its own parameters, used as one.
 
+    It takes any `torch.optim.Optimizer`, and shows their parameter groups as its own, so torch's
+    schedulers attach to it. Give `torch.distributed.checkpoint` its `optimizers`, not itself.
+
     Args:
         specs: A dict for each optimizer: `params`, `optimizer` (its class) and its keywords.
-            Those without parameters are dropped.
+            Those without parameters are dropped. Only the first is given the closure, so one that
+            needs it must come first.
     """
 
     def __init__(self, specs: Iterable[Mapping[str, Any]]) -> None:
@@ -165,6 +169,9 @@ class SplitOpt(_Wrapper):
 
 class SAMWrapper(_Wrapper):
     """Sharpness-aware minimisation (arXiv 2010.01412): step with the gradient of a point uphill.
+
+    That point is p + ball·g/‖g‖, with one norm over all parameters. `step` needs a closure, which
+    it runs twice. The groups are those of the wrapped optimizer, so torch's schedulers attach.
 
     Args:
         params: The parameters to move uphill.

@@ -10,13 +10,12 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from flatout import optim
-from flatout.compat.heavyball.base import Preset
+from flatout.compat.heavyball.base import HeavyBall
 from flatout.compat.heavyball.elementwise import AdamW, fixed_laprop
 from flatout.optim import rules, wrappers
-from flatout.optim.executor.members import GradOf, own_grad
+from flatout.optim.executor.batch import GradOf
 from flatout.optim.executor.shards import add_over_shards, local_like, sharding_of
 from flatout.optim.executor.stages import Stack, Stage
-from flatout.optim.matrix.distributed import Owners
 from flatout.optim.matrix.muon.rules import (
     check_orthogonal_group,
     is_matrix,
@@ -25,13 +24,14 @@ from flatout.optim.matrix.muon.rules import (
     scion_weights,
 )
 from flatout.optim.matrix.optimizer import MatrixOptimizer
+from flatout.optim.matrix.psgd.hessian import Pairs
 from flatout.optim.matrix.psgd.low_rank import LowRankStage
 from flatout.optim.matrix.psgd.optimizers import (
     KRON_SETTINGS,
     LATHER_SETTINGS,
     LOW_RANK_SETTINGS,
     PRO_SETTINGS,
-    Fitting,
+    PSGD,
 )
 from flatout.optim.matrix.psgd.rules import (
     DenseRule,
@@ -40,12 +40,11 @@ from flatout.optim.matrix.psgd.rules import (
     LatherRule,
     PsgdRule,
     fourth_powers,
-    pooled_moments,
 )
-from flatout.optim.matrix.soap.rules import SoapRule
+from flatout.optim.matrix.soap.rules import TWO_MEANS, KLShampooRule, SoapRule
 from flatout.optim.rules import Rule, Step, Value
 from flatout.optim.rules.moments import first_moment
-from flatout.runtime.checks import check_number
+from flatout.runtime.checks import check_choice, check_number
 
 
 class _StackwiseListFunction(Stage):
@@ -59,30 +58,23 @@ class _StackwiseListFunction(Stage):
         return updates if results is None else torch.stack(list(results))
 
 
-class MatrixPreset(MatrixOptimizer, Preset):
-    """Takes HeavyBall's common flags where a `MatrixOptimizer` takes Flatout's options."""
-
-    def __init__(
-        self, params: ParamsT, rule: rules.Rule, flags: dict[str, Any], **named: Any
-    ) -> None:
-        own = {name: flags.pop(name, default) for name, default in self._settings.items()}
-        self._owners = Owners(flags.pop("process_group", None))
-        Preset.__init__(self, params, rule, flags, **named, **own)
-
-    def _check_group(self, group: dict[str, Any]) -> None:
-        super()._check_group(group)
+class _MatrixConventions(HeavyBall):
+    def check_group(self, group: dict[str, Any]) -> None:
+        super().check_group(group)
+        check_choice("split", group.get("split", False), (False, True))
         if group.get("split") and not group["merge_dims"]:  # HeavyBall splits only as it merges.
             group["split"] = False
 
-    def _clipping(self, choice: Any) -> rules.Rule:
+    def clipping(self, choice: Any) -> Rule:
         # HeavyBall's own functions run as Flatout's, so that the global ones see the whole group.
         if getattr(choice, "__module__", None) == "heavyball.utils":
-            choice = choice.__name__ if choice.__name__ in self._clippings else choice
+            choice = choice.__name__ if choice.__name__ in self.clippings else choice
         if not callable(choice):
-            return super()._clipping(choice)
+            return super().clipping(choice)
         return lambda update, step: step._whole(_StackwiseListFunction(choice), update)
 
 
+_MATRIX = _MatrixConventions()
 _ITERATION: dict[str, Any] = {
     "ns_coefficients": "heavyball",
     "ns_steps": 5,
@@ -91,10 +83,7 @@ _ITERATION: dict[str, Any] = {
 }
 
 
-class _Orthogonal(MatrixPreset):
-    _settings = _ITERATION
-    _update: rules.Rule
-
+class _Orthogonal(MatrixOptimizer, conventions=_MATRIX, keywords=_ITERATION):
     def __init__(
         self,
         params: ParamsT,
@@ -104,10 +93,7 @@ class _Orthogonal(MatrixPreset):
         weight_decay: float = 0,
         **flags: Any,
     ) -> None:
-        rule = type(self)._update
-        super().__init__(
-            params, rule, flags, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay
-        )
+        self._build(params, flags, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
 
     def _check_settings(self, group: dict[str, Any]) -> None:
         super()._check_settings(group)
@@ -131,24 +117,16 @@ def _muon_or_adam(update: Value, step: Step) -> Value:
     return (_muon if step.fact(is_matrix) else rules.adam)(update, step)
 
 
-class Muon(_Orthogonal):
+class Muon(_Orthogonal, rule=_muon, keywords={"nesterov": True, "heavyball_momentum": False}):
     """Orthogonalised momentum. Vectors get the momentum itself."""
 
-    _settings = _ITERATION | {"nesterov": True, "heavyball_momentum": False}
-    _update = staticmethod(_muon)
 
-
-class MuonAdamW(_Orthogonal):
+class MuonAdamW(_Orthogonal, rule=_muon_or_adam, keywords={"nesterov": True}):
     """Muon for all that has two dimensions or more, embeddings too, and AdamW for the rest."""
 
-    _settings = _ITERATION | {"nesterov": True}
-    _update = staticmethod(_muon_or_adam)
 
-
-class MuonLaProp(_Orthogonal):
+class MuonLaProp(_Orthogonal, rule=rules.chain(fixed_laprop, orthogonalized)):
     """LaProp's update, orthogonalised."""
-
-    _update = staticmethod(rules.chain(fixed_laprop, orthogonalized))
 
 
 class _UnitColumns(Stage):
@@ -167,12 +145,8 @@ def _scion(update: Value, step: Step) -> Value:
     return scion_direction(momentum, step)
 
 
-class Scion(_Orthogonal):
+class Scion(_Orthogonal, rule=_scion, lacks=("palm", "beta2_scale"), keywords={"scale": 1.0}):
     """Steps in the spectral or the RMS norm. The weights are kept until `initialize_weights`."""
-
-    _settings = _ITERATION | {"scale": 1.0}
-    _lacks = ("palm", "beta2_scale")
-    _update = staticmethod(_scion)
 
     def _check_group(self, group: dict[str, Any]) -> None:
         super()._check_group(group)
@@ -198,62 +172,59 @@ _UNUSED = {"precond_grad_accum": False}
 _UNUSED_BY_NADAM = _UNUSED | {"decoupled_weight_decay": False}
 
 
-class SOAP(optim.SOAP, MatrixPreset):
-    _settings = optim.SOAP._settings | _UNUSED
+class SOAP(optim.SOAP, conventions=_MATRIX, keywords=_UNUSED):
+    """`flatout.optim.SOAP`, with HeavyBall's flags and conventions."""
 
 
-class SOLP(SOAP):
-    _update = SoapRule(fixed_laprop)
+class SOLP(SOAP, rule=SoapRule(fixed_laprop)):
+    """`flatout.optim.SOLP`, with HeavyBall's flags and conventions."""
 
 
-class SOAPNAdam(optim.SOAPNAdam, MatrixPreset):
-    _settings = optim.SOAPNAdam._settings | _UNUSED_BY_NADAM
+class SOAPNAdam(optim.SOAPNAdam, conventions=_MATRIX, keywords=_UNUSED_BY_NADAM):
+    """`flatout.optim.SOAPNAdam`, with HeavyBall's flags and conventions."""
 
 
-class SOAPAdEMAMix(optim.SOAPAdEMAMix, MatrixPreset):
-    _settings = optim.SOAPAdEMAMix._settings | _UNUSED
+class SOAPAdEMAMix(optim.SOAPAdEMAMix, conventions=_MATRIX, keywords=_UNUSED):
+    """`flatout.optim.SOAPAdEMAMix`, with HeavyBall's flags and conventions."""
 
 
-class KLSOAP(SOAP):
-    _update = optim.KLSOAP._update
+class KLSOAP(SOAP, rule=SoapRule(rules.adam, kl=True)):
+    """`flatout.optim.KLSOAP`, with HeavyBall's flags and conventions."""
 
 
-class KLShampoo(optim.KLShampoo, MatrixPreset):
-    _settings = optim.KLShampoo._settings | _UNUSED
+class KLShampoo(optim.KLShampoo, conventions=_MATRIX, keywords=_UNUSED):
+    """`flatout.optim.KLShampoo`, with HeavyBall's flags and conventions."""
 
 
-class HeavySOAP(SOAP):
-    _update = optim.HeavySOAP._update
+class HeavySOAP(SOAP, rule=SoapRule(rules.adam, heavy=True)):
+    """`flatout.optim.HeavySOAP`, with HeavyBall's flags and conventions."""
 
 
-class HeavySOLP(SOLP):
-    _update = SoapRule(fixed_laprop, heavy=True)
+class HeavySOLP(SOLP, rule=SoapRule(fixed_laprop, heavy=True)):
+    """`flatout.optim.HeavySOLP`, with HeavyBall's flags and conventions."""
 
 
-class HeavySOAPNAdam(SOAPNAdam):
-    _update = optim.HeavySOAPNAdam._update
+class HeavySOAPNAdam(SOAPNAdam, rule=SoapRule(rules.nadam, heavy=True)):
+    """`flatout.optim.HeavySOAPNAdam`, with HeavyBall's flags and conventions."""
 
 
-class HeavySOAPAdEMAMix(SOAPAdEMAMix):
-    _update = optim.HeavySOAPAdEMAMix._update
+class HeavySOAPAdEMAMix(SOAPAdEMAMix, rule=SoapRule(rules.ademamix, TWO_MEANS, heavy=True)):
+    """`flatout.optim.HeavySOAPAdEMAMix`, with HeavyBall's flags and conventions."""
 
 
-class HeavyKLSOAP(KLSOAP):
-    _update = optim.HeavyKLSOAP._update
+class HeavyKLSOAP(KLSOAP, rule=SoapRule(rules.adam, kl=True, heavy=True)):
+    """`flatout.optim.HeavyKLSOAP`, with HeavyBall's flags and conventions."""
 
 
-class HeavyKLShampoo(KLShampoo):
-    _update = optim.HeavyKLShampoo._update
+class HeavyKLShampoo(KLShampoo, rule=KLShampooRule(heavy=True)):
+    """`flatout.optim.HeavyKLShampoo`, with HeavyBall's flags and conventions."""
 
 
 _UNCLIPPED = {"q_dtype": "float32"}
 _CLIPPED = _UNCLIPPED | {"update_clipping": "trust_region_clip_"}
 
 
-class _PSGD(Fitting, MatrixPreset):
-    _lacks = ("palm", "beta2_scale")
-    _update: Rule
-
+class _PSGD(PSGD, conventions=_MATRIX, lacks=("palm", "beta2_scale")):
     def __init__(
         self,
         params: ParamsT,
@@ -264,28 +235,17 @@ class _PSGD(Fitting, MatrixPreset):
         **flags: Any,
     ) -> None:
         betas = betas if beta is None else (beta, *betas[1:])
-        rule = type(self)._update
-        super().__init__(params, rule, flags, lr=lr, betas=betas, weight_decay=weight_decay)
+        self._build(params, flags, lr=lr, betas=betas, weight_decay=weight_decay)
 
     def _is_hessian_step(self, step: int, interval: int) -> bool:
         """HeavyBall has this the wrong way round, so its default interval of 1 means never."""
         return not super()._is_hessian_step(step, interval)
 
-
-class _Pooling(_PSGD):
-    """All of a group's parameters of one shape start at one scale, whichever ranks own them."""
-
-    def _step(self, grad_of: GradOf = own_grad) -> None:
-        token = pooled_moments.set(self._pooled_moments(grad_of))
-        try:
-            super()._step(grad_of)
-        finally:
-            pooled_moments.reset(token)
-
-    def _pooled_moments(self, grad_of: GradOf) -> dict[Tensor, Tensor]:
+    def _pooled_moments(self, grad_of: GradOf, pairs: Pairs) -> dict[Tensor, Tensor]:
+        """A group's Kronecker factors of one shape start at one scale, whoever owns them."""
         moments: dict[Tensor, Tensor] = {}
         for group in self.param_groups:
-            if all(map(self._has_preconditioner, group["params"])):
+            if "rank" in group or all(map(self._has_preconditioner, group["params"])):
                 continue
             alike = defaultdict(list)
             for param in group["params"]:
@@ -293,37 +253,41 @@ class _Pooling(_PSGD):
                     alike[param.shape, param.device].append(param)
             for params in alike.values():
                 if not all(map(self._has_preconditioner, params)):
-                    sums = torch.stack([self._fourth_powers(x, grad_of(x)) for x in params])
+                    sums = torch.stack([_fourth_powers(x, grad_of(x), pairs) for x in params])
                     mean = sums.mean() / params[0].numel()
                     moments |= dict.fromkeys(map(self._present_tensor, params), mean)
         return moments
 
-    def _fourth_powers(self, param: Tensor, grad: Any) -> Tensor:
-        pairs, sharding = self._pairs or {}, sharding_of(param)
-        sample = pairs[param][1] if param in pairs else local_like(param, grad).to_dense()
-        total = fourth_powers(sample.detach())
-        if sharding is not None:
-            add_over_shards(sharding, total)
-        return total
+
+def _fourth_powers(param: Tensor, grad: Any, pairs: Pairs) -> Tensor:
+    sample = pairs[param][1] if param in pairs else local_like(param, grad).to_dense()
+    total = fourth_powers(sample.detach())
+    if (sharding := sharding_of(param)) is not None:
+        add_over_shards(sharding, total)
+    return total
 
 
-class PSGDKron(_Pooling):
-    _settings = KRON_SETTINGS | _CLIPPED
-    _update = PsgdRule(Kronecker())
+class PSGDKron(_PSGD, rule=PsgdRule(Kronecker()), keywords=KRON_SETTINGS | _CLIPPED):
+    """`flatout.optim.PSGDKron`, with HeavyBall's flags and conventions.
+
+    `beta`, if given, replaces the first of `betas`. A group's parameters of one shape start at one
+    scale. Hessian-vector products are taken on the steps that `hvp_interval` does not name, so the
+    default of 1 takes none.
+    """
 
 
-class PSGDPRO(_Pooling):
-    _settings = PRO_SETTINGS | _UNCLIPPED
-    _update: Rule = DenseRule()
+class PSGDPRO(_PSGD, rule=DenseRule(), keywords=PRO_SETTINGS | _UNCLIPPED):
+    """`flatout.optim.PSGDPRO`, with HeavyBall's flags and conventions."""
 
 
-class QSGD(PSGDPRO):
-    _update = DenseRule(root=True)
+class QSGD(PSGDPRO, rule=DenseRule(root=True)):
+    """`flatout.optim.QSGD`, with HeavyBall's flags and conventions."""
 
 
-class LATHER(_Pooling):
-    _settings = LATHER_SETTINGS | _CLIPPED | {"eps": 1e-8}
-    _update = LatherRule(KroneckerRotation())
+class LATHER(
+    _PSGD, rule=LatherRule(KroneckerRotation()), keywords=LATHER_SETTINGS | _CLIPPED | {"eps": 1e-8}
+):
+    """`flatout.optim.LATHER`, with HeavyBall's flags and conventions."""
 
     def __init__(
         self,
@@ -343,10 +307,13 @@ def _low_rank(update: Value, step: Step) -> Value:
     return PsgdRule(stage)(update, step)
 
 
-class PSGDLRA(_PSGD):
-    _settings = LOW_RANK_SETTINGS | _CLIPPED | {"eps": 1e-8}
-    _update = staticmethod(_low_rank)
-    _clipping = Preset._clipping
+class PSGDLRA(
+    _PSGD,
+    conventions=HeavyBall(),
+    rule=_low_rank,
+    keywords=LOW_RANK_SETTINGS | _CLIPPED | {"eps": 1e-8},
+):
+    """`flatout.optim.PSGDLRA`, with HeavyBall's flags and conventions."""
 
     def __init__(
         self,
@@ -360,7 +327,7 @@ class PSGDLRA(_PSGD):
 
 
 class SAMWrapper(wrappers.SAMWrapper):
-    """Steps with the gradient at p + ball·p²·g."""
+    """`flatout.optim.SAMWrapper` that steps with the gradient at p + ball·p²·g, not normalised."""
 
     def __init__(
         self,

@@ -54,7 +54,7 @@ class Stack:
         count: The number of this step, from 1. Only stacks of stateful stages keep it.
         seeds: For each parameter, an integer that follows from the `seed` option.
         grads: This step's raw gradients.
-        inputs: What the optimizer passes to its stages for this step, if anything.
+        extras: What the optimizer passes to its stages for this step, if anything.
         workspace: The scratch memory that the stages last used, which this keeps alive.
         graphs: The CUDA graphs that replay the stages' launches in that memory.
     """
@@ -81,7 +81,7 @@ class Stack:
         )
         self.count = 0
         self.grads: Sequence[Tensor] = ()
-        self.inputs: Any = None
+        self.extras: Any = None
         self.workspace: object = None
         self.graphs: dict[Hashable, Any] = {}
         self._stacked: dict[str, Tensor] = {}

@@ -56,13 +56,19 @@ def orthogonalize(
     """Approximate the polar factor `U·V'` of each matrix `U·S·V'` in `x`.
 
     Each matrix is divided by its Frobenius norm, and each step then maps its singular values
-    through `a·s + b·s³ + c·s⁵`. The kernel path works in fp16 with fp32 sums.
+    through `a·s + b·s³ + c·s⁵`.
+
+    The kernel path works in fp16, which is three bits finer than torch's bf16, with fp32 sums. On a
+    rectangular matrix it iterates on the small Gram matrix, and forms that afresh every two or
+    three steps, before rounding errors can grow.
 
     Args:
         x: `[..., rows, columns]`, of any layout. It is not changed, and no gradient flows to it.
-        coefficients: `"jordan"` (torch's), `"heavyball"` or `"polar_express"`
-            (arXiv 2505.16932); or `(a, b, c)`; or one such triple for each step. Steps past the
-            end of a list repeat its last triple.
+        coefficients: `"jordan"` is torch's (3.4445, −4.7750, 2.0315) at every step, which leaves
+            singular values between about 0.7 and 1.2. `"heavyball"` is HeavyBall's five triples.
+            `"polar_express"` has the optimal polynomial for each step (arXiv 2505.16932), and
+            converges to 1 in about eight. Or give `(a, b, c)`, or one such triple for each step;
+            steps past the end of a list repeat its last.
         steps: How many polynomials to apply.
         eps: The least divisor. Without one, the result does not depend on a matrix's scale.
             Zeros give zeros either way.

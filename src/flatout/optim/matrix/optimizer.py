@@ -1,6 +1,5 @@
 """The base of the matrix optimizers: it checks their settings, and steps through owners."""
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar
@@ -11,13 +10,13 @@ from torch.optim.optimizer import ParamsT
 from flatout.optim import checkpoint
 from flatout.optim.backward import BackwardHooks
 from flatout.optim.compiler.tracing import STEP
+from flatout.optim.executor.batch import GradOf, own_grad
 from flatout.optim.executor.formats import CORRECTION, PARAM
-from flatout.optim.executor.members import GradOf, own_grad
 from flatout.optim.executor.shards import is_fsdp1_piece, is_sharded
 from flatout.optim.matrix.distributed import Owners
 from flatout.optim.optimizer import Optimizer
-from flatout.optim.options import check_hyper, check_options
-from flatout.optim.rules import Rule, Step, Value
+from flatout.optim.options import check_hyper
+from flatout.optim.rules import Step, Value
 from flatout.runtime import private
 from flatout.runtime.checks import FLOATS, check_choice, check_tensor
 from flatout.runtime.faults import raise_pending_fault
@@ -31,7 +30,7 @@ _SHAPE_THE_STATE = frozenset(
     | {"min_ndim_triangular", "memory_save_mode", "store_triu_as_line", "q_dtype", "cached"}
     | {"rank", "precond_grad_accum"}
 )
-# Constructors name these. Like `_settings`, and unlike `lr`, they are read in mid-step.
+# Constructors name these. Like a recipe's `keywords`, and unlike `lr`, they are read in mid-step.
 _NAMED_SETTINGS = ("ns_coefficients", "ns_steps", "adjust_lr_fn", "use_muon", "shampoo_beta")
 _FLATTENED = (
     "a parameter has been flattened by FSDP1; a matrix optimizer needs its shape, so use FSDP2 "
@@ -39,31 +38,20 @@ _FLATTENED = (
 )
 
 
-class MatrixOptimizer(Optimizer):
-    """Takes the keywords in `_settings`, and shows them with their defaults in its signature."""
+class MatrixOptimizer(Optimizer, extras={"process_group": None}):
+    """An optimizer whose rule has stages that need whole matrices."""
 
-    _settings: ClassVar[dict[str, Any]] = {}
     _watched: ClassVar[tuple[str, ...]] = ()
-    __signature__: ClassVar[inspect.Signature]
     _accepted: Sequence[list[Any]] = ()  # Each group's values of `_watched`, when last checked.
 
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        cls._watched = (*cls._settings, *_NAMED_SETTINGS)
-        _, *named = inspect.signature(cls.__init__).parameters.values()
-        if named and named[-1].kind is inspect.Parameter.VAR_KEYWORD:
-            named[-1:-1] = (
-                inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
-                for name, default in {**cls._settings, "process_group": None}.items()
-                if all(name != parameter.name for parameter in named)
-            )
-        cls.__signature__ = inspect.Signature(named)
+    def __init_subclass__(cls, **declared: Any) -> None:
+        super().__init_subclass__(**declared)
+        cls._watched = (*cls._recipe.keywords, *_NAMED_SETTINGS)
 
-    def __init__(self, params: ParamsT, rule: Rule, options: dict[str, Any], **named: Any) -> None:
-        own = {*self._settings, "process_group"}
-        check_options({name: value for name, value in options.items() if name not in own})
-        self._owners = Owners(options.pop("process_group", None))
-        super().__init__(params, rule, **named, **{**self._settings, **options})
+    def _build(self, params: ParamsT, options: Mapping[str, Any], **named: Any) -> None:
+        settings = dict(options)
+        self._owners = Owners(settings.pop("process_group", None))
+        super()._build(params, settings, **named)
 
     def __getstate__(self) -> dict[str, Any]:
         if self._owners.matrices:
@@ -109,10 +97,10 @@ class MatrixOptimizer(Optimizer):
         with self._owners.swapped(stepped, super().ema_weights()):
             yield
 
-    def _step(self, grad_of: GradOf = own_grad) -> None:
+    def _step(self, grad_of: GradOf = own_grad, extras: Any = None) -> None:
         owned = self._owners.matrices
         if not owned:
-            super()._step(grad_of)
+            super()._step(grad_of, extras)
             return
         raise_pending_fault()
         grads = {param: grad for param in owned if (grad := grad_of(param)) is not None}
@@ -121,7 +109,7 @@ class MatrixOptimizer(Optimizer):
             return owned[param].full.grad if param in owned else grad_of(param)
 
         with self._owners.gathered(grads), self._owners.gathered_grads(grads):
-            super()._step(full_grad)
+            super()._step(full_grad, extras)
         for param in grads:
             self.state[param][STEPPED] = True
 
@@ -154,15 +142,13 @@ class MatrixOptimizer(Optimizer):
 
     def _check_settings(self, group: dict[str, Any]) -> None:
         """Raise for bad values of `_watched`. A step calls this again if one has been changed."""
-        for name, default in self._settings.items():
+        for name, default in self._recipe.keywords.items():
             if isinstance(default, bool):
                 check_choice(name, group[name], (False, True))
 
     def _start_group(self, group: dict[str, Any]) -> None:
         super()._start_group(group)
-        self._owners.add(
-            group, self._stepper.programs.find(self._whole_rule, group, group["params"])
-        )
+        self._owners.add(group, self._programs(group))
         self._accepted = [*self._accepted, list(map(group.get, self._watched))]
 
     def _whole_rule(self, update: Value, step: Step) -> Value:

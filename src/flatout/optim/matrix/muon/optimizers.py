@@ -21,25 +21,20 @@ from flatout.optim.matrix.muon.rules import (
     scion_weights,
 )
 from flatout.optim.matrix.optimizer import MatrixOptimizer
-from flatout.optim.options import check_betas, check_hyper
+from flatout.optim.options import check_hyper
 from flatout.optim.rules import Step, Value
 from flatout.runtime.checks import FLOATS, check_choice, check_number
 
 _JORDAN = COEFFICIENT_SETS["jordan"][0]
-_SETTINGS = {"matrix_view": None, "cuda_graphs": True}
 _CONVOLUTIONS = (
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
     *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
 )
 
 
-class _Orthogonal(MatrixOptimizer):
-    _settings = _SETTINGS
-
+class _Orthogonal(MatrixOptimizer, keywords={"matrix_view": None, "cuda_graphs": True}, betas=2):
     def _check_group(self, group: dict[str, Any]) -> None:
         super()._check_group(group)
-        if "betas" in group:
-            check_betas(group, 2)
         for name in ("nesterov", "use_muon"):
             check_choice(name, group.get(name, True), (False, True))
 
@@ -52,21 +47,35 @@ def _muon(update: Value, step: Step) -> Value:
     return orthogonalized(muon_momentum(update, step), step, Orthogonalization(eps_key="eps"))
 
 
-class Muon(_Orthogonal):
+class Muon(_Orthogonal, rule=_muon, like_torch=True):
     """Muon (Jordan et al., 2024), with the arguments and checkpoints of `torch.optim.Muon`.
 
-    Args:
-        ns_coefficients: As `coefficients` of `orthogonalize`, so a set's name will do.
-        eps: The least norm by which a momentum is divided.
-        adjust_lr_fn: The update is multiplied by √max(1, rows/columns) for `None` and
-            `"original"`, or by 0.2·√max(rows, columns) for `"match_rms_adamw"`.
-        matrix_view: For parameters of more than two dimensions. `"flatten"` makes one matrix of
-            the first axis by the rest; `"batch"` makes one of the last two for each leading index.
-        cuda_graphs: Replay the products from CUDA graphs, which hold on to their scratch memory.
-        options: Those of every Flatout optimizer.
-    """
+        m ← μ·m + (1 − μ)·g
+        u = orthogonalize((1 − μ)·g + μ·m)
+        p ← p·(1 − lr·weight_decay) − lr·scale·u
 
-    _shares_torch_state = True
+    Args:
+        params: Floating-point tensors of two dimensions or more, or groups of them.
+        lr: The learning rate, which may be a tensor.
+        weight_decay: Decoupled from the gradient, and not scaled by `adjust_lr_fn`.
+        momentum: μ.
+        nesterov: If false, m itself is orthogonalised.
+        ns_coefficients: As `coefficients` of `orthogonalize`, so a set's name will do.
+        eps: The least norm by which a momentum is divided. Under it, steps shrink.
+        ns_steps: As `steps` of `orthogonalize`.
+        adjust_lr_fn: `scale` is √max(1, rows/columns) for `None` and `"original"`, or
+            0.2·√max(rows, columns) for `"match_rms_adamw"`.
+        **options: The keywords below, and the options of every Flatout optimizer.
+
+    Keyword Args:
+        matrix_view (str | None): Required for more than two dimensions. `"flatten"` makes one
+            matrix of the first axis by the rest; `"batch"` makes one of the last two axes for each
+            leading index.
+        cuda_graphs (bool): Replay the products from CUDA graphs, which hold on to their scratch
+            memory. The default is true.
+        process_group (ProcessGroup | None): Ranks that hold replicas, as under DDP. Each matrix is
+            then stepped by one of them. FSDP2's shards need no such group.
+    """
 
     def __init__(
         self,
@@ -81,9 +90,8 @@ class Muon(_Orthogonal):
         adjust_lr_fn: str | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(
+        self._build(
             params,
-            _muon,
             options,
             lr=lr,
             weight_decay=weight_decay,
@@ -115,11 +123,17 @@ def _muon_or_adam(update: Value, step: Step) -> Value:
     return rules.adam(update, step)
 
 
-class MuonAdamW(_Orthogonal):
+class MuonAdamW(_Orthogonal, rule=_muon_or_adam, fixed={"use_muon": True}):
     """Muon for matrices, and AdamW for vectors and for groups with `use_muon=False`.
 
-    `betas` and `eps` are AdamW's; the rest are as in `Muon`. By default Muon's update is scaled
-    to the size of AdamW's (arXiv 2502.16982), so that one learning rate suits both.
+    `from_model` makes the usual groups. Unlike `Muon`'s, its steps do not depend on the gradient's
+    scale. The arguments not listed here, and the keywords, are as in `Muon`.
+
+    Args:
+        betas: AdamW's.
+        eps: AdamW's.
+        adjust_lr_fn: By default Muon's update is scaled to the size of AdamW's (arXiv 2502.16982),
+            so that one learning rate suits both.
     """
 
     def __init__(
@@ -137,9 +151,8 @@ class MuonAdamW(_Orthogonal):
         adjust_lr_fn: str | None = "match_rms_adamw",
         **options: Any,
     ) -> None:
-        super().__init__(
+        self._build(
             params,
-            _muon_or_adam,
             options,
             lr=lr,
             betas=betas,
@@ -150,7 +163,6 @@ class MuonAdamW(_Orthogonal):
             ns_coefficients=ns_coefficients,
             ns_steps=ns_steps,
             adjust_lr_fn=adjust_lr_fn,
-            use_muon=True,
         )
 
     @classmethod
@@ -165,14 +177,17 @@ class MuonAdamW(_Orthogonal):
     ) -> Self:
         """The usual set-up: Muon for hidden matrices, AdamW for embeddings, the head and vectors.
 
-        Convolutions are flattened. Vectors get no weight decay. Frozen parameters are included, and
-        train once they have gradients.
+        Embeddings are torch's tables, Flatout's, and bare parameters with `emb` in their name.
+        Convolutions are flattened. Vectors get no weight decay. Frozen parameters are included,
+        cost no state, and train once they have gradients.
 
         Args:
+            model: The module whose parameters are to be trained.
+            lr: Muon's learning rate.
             adamw_lr: The learning rate of what goes to AdamW; by default `lr`.
             exclude: Modules and parameters that go to AdamW besides embeddings and vectors. By
                 default the head: `model.get_output_embeddings()`, or else the last `nn.Linear`.
-            settings: The constructor's other keywords.
+            **settings: The constructor's other keywords.
         """
         convolutions, hidden, outer, vectors = _split_by_role(model, exclude)
         adamw = {"use_muon": False, "lr": lr if adamw_lr is None else adamw_lr}
@@ -185,6 +200,7 @@ class MuonAdamW(_Orthogonal):
         return cls([group for group in groups if group["params"]], lr, **settings)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As `Optimizer.load_state_dict`, also from before `from_model` kept frozen layers."""
         super().load_state_dict(_with_frozen_parameters(state_dict, self.param_groups))
 
 
@@ -219,8 +235,15 @@ def _with_frozen_parameters(saved: Any, groups: list[dict[str, Any]]) -> Any:
     return {**saved, "param_groups": widened}
 
 
-class MuonLaProp(_Orthogonal):
-    """Orthogonalises LaProp's update (arXiv 2002.04839). Vectors get plain LaProp."""
+class MuonLaProp(_Orthogonal, rule=rules.chain(rules.laprop, orthogonalized)):
+    """Orthogonalises LaProp's update (arXiv 2002.04839). Vectors get plain LaProp.
+
+    The arguments not listed here, and the keywords, are as in `Muon`.
+
+    Args:
+        betas: The decays of LaProp's momentum and of its mean square.
+        eps: LaProp's.
+    """
 
     def __init__(
         self,
@@ -235,9 +258,8 @@ class MuonLaProp(_Orthogonal):
         adjust_lr_fn: str | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(
+        self._build(
             params,
-            rules.chain(rules.laprop, orthogonalized),
             options,
             lr=lr,
             betas=betas,
@@ -253,10 +275,16 @@ def _scion(update: Value, step: Step) -> Value:
     return scion_direction(step.average("momentum_buffer", update, step.hyper("momentum")), step)
 
 
-class Scion(_Orthogonal):
+class Scion(_Orthogonal, rule=_scion):
     """Scion (arXiv 2502.07529): steps of length `lr·scale` in the spectral or the RMS norm.
 
-    The weights stay as they are until `initialize_weights` is called.
+    With m ← μ·m + (1 − μ)·g, a matrix moves along √(rows/columns)·orthogonalize(m), and a vector
+    along m / rms(m). The weights stay as they are until `initialize_weights` is called. The
+    arguments not listed here, and the keywords, are as in `Muon`.
+
+    Args:
+        momentum: μ, below 1.
+        scale: The radius of the norm's ball, above 0.
     """
 
     def __init__(
@@ -271,9 +299,8 @@ class Scion(_Orthogonal):
         ns_steps: int = 5,
         **options: Any,
     ) -> None:
-        super().__init__(
+        self._build(
             params,
-            _scion,
             options,
             lr=lr,
             momentum=momentum,

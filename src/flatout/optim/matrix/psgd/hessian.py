@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -10,10 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 Closure = Callable[[], Any]
-Pairs = dict[Tensor, tuple[Tensor, Tensor]]
-
-# During a step that has them: for each parameter, a probe and the Hessian times it.
-current_pairs: ContextVar[Pairs | None] = ContextVar("flatout_hessian_pairs", default=None)
+Pairs = dict[Tensor, tuple[Tensor, Tensor]]  # For each parameter, a probe and the Hessian times it.
 
 _DIFFERENCE_STEP = 2.0**-11.5
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from flatout.optim.executor.members import GradOf, own_grad
+from flatout.optim.executor.batch import GradOf, own_grad
 from flatout.optim.executor.noise import parameter_seed
 from flatout.optim.matrix.optimizer import MatrixOptimizer
 from flatout.optim.matrix.preconditioner import next_schedule
@@ -18,14 +18,13 @@ from flatout.optim.matrix.psgd.kronecker import MEMORY_SAVE_MODES
 from flatout.optim.matrix.psgd.low_rank import LowRankStage
 from flatout.optim.matrix.psgd.rules import (
     DenseRule,
+    FitExtras,
     Kronecker,
     KroneckerRotation,
     LatherRule,
     PsgdRule,
     fit_probability,
 )
-from flatout.optim.options import check_betas
-from flatout.optim.rules import Rule
 from flatout.runtime.checks import FLOATS, check_choice, check_integer, check_number
 from flatout.runtime.precision import working_dtype
 
@@ -63,12 +62,20 @@ LOW_RANK_SETTINGS = _SHARED | _HESSIAN | {"exp_avg_input": True, "delayed": Fals
 _CLIPPED = {"update_clipping": "trust_region"}
 
 
-class Fitting(MatrixOptimizer):
-    _pairs: hessian.Pairs | None = None
+class PSGD(MatrixOptimizer, betas=2):
+    """Looks ahead in the schedule before a step, and probes the Hessian if that step needs it."""
 
-    def _check_group(self, group: dict[str, Any]) -> None:
-        super()._check_group(group)
-        check_betas(group, 2)
+    _pairs: hessian.Pairs | None = None  # From the closure, until the step takes them.
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        weight_decay: float = 0.0,
+        **options: Any,
+    ) -> None:
+        self._build(params, options, lr=lr, betas=betas, weight_decay=weight_decay)
 
     def _check_settings(self, group: dict[str, Any]) -> None:
         super()._check_settings(group)
@@ -103,15 +110,16 @@ class Fitting(MatrixOptimizer):
                 group["finite_differences"] = True
         return loss
 
-    def _step(self, grad_of: GradOf = own_grad) -> None:
+    def _step(self, grad_of: GradOf = own_grad, extras: Any = None) -> None:
         pairs, self._pairs = self._pairs, None
         if list(self._to_probe()) and pairs is None:
             raise ValueError("closure is None; hessian_approx needs one that calls backward")
-        token = hessian.current_pairs.set(pairs)
-        try:
-            super()._step(grad_of)
-        finally:
-            hessian.current_pairs.reset(token)
+        pairs = pairs or {}
+        super()._step(grad_of, FitExtras(pairs, self._pooled_moments(grad_of, pairs)))
+
+    def _pooled_moments(self, grad_of: GradOf, pairs: hessian.Pairs) -> dict[Tensor, Tensor]:
+        """None: each parameter starts at the scale of its own gradient."""
+        return {}
 
     def _to_probe(self) -> Iterator[tuple[Tensor, int, int]]:
         """Each parameter whose coming step fits to the Hessian, with a seed and that step's number.
@@ -130,72 +138,101 @@ class Fitting(MatrixOptimizer):
             position += len(group["params"])
 
 
-class _PSGD(Fitting):
-    _update: Rule
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        weight_decay: float = 0.0,
-        **options: Any,
-    ) -> None:
-        rule = type(self)._update
-        super().__init__(params, rule, options, lr=lr, betas=betas, weight_decay=weight_decay)
-
-
-class PSGDKron(_PSGD):
+class PSGDKron(PSGD, rule=PsgdRule(Kronecker()), keywords=KRON_SETTINGS | _CLIPPED):
     """Momentum times Q'Q along each axis, with triangular factors Q fitted to whiten it.
 
-    Only the first of `betas` is used. The update is clipped to a trust region unless
-    `update_clipping` is given. docs/matrix-optimizers.md has all the keywords.
+    For a matrix (Li, arXiv 1512.04202), with the momentum m and a factor for each axis:
+
+        p ← p·(1 − lr·weight_decay) − lr·clip(Q₁'Q₁·m·Q₂'Q₂)
+
+    A fit is one step of gradient descent on the factors. Its random probes depend only on `seed`,
+    the parameter's position and the step, so replicas and resumed runs agree. Q grows while
+    gradients vanish, so the update is bounded for when they return.
 
     Args:
-        preconditioner_update_probability: The share of steps that fit, or a function of the step
-            that gives it. By default 1 for a thousand steps, then falling to 0.03.
-        precond_lr: The step size of a fit (0.1).
-        max_size_triangular: A longer axis gets a diagonal factor (2048).
-        memory_save_mode: More diagonal factors: `"one_diag"`, `"smart_one_diag"`, `"one_triu"` or
-            `"all_diag"`.
-        hessian_approx: Fit to Hessian-vector products, for which `step` needs a closure.
+        params: Floating-point tensors of any shape, or groups of them.
+        lr: The learning rate, which may be a tensor.
+        betas: The first is the momentum's decay. Only `LATHER` uses the second.
+        weight_decay: Decoupled from the gradient.
+        **options: The keywords below, and the options of every Flatout optimizer, of which
+            `update_clipping` defaults to `"trust_region"`.
+
+    Keyword Args:
+        preconditioner_update_probability (float | Callable | None): The share of steps that fit, or
+            a pure function of the step that gives it. Nothing is random: 0.25 is every fourth step.
+            By default 1 for a thousand steps, then falling to 0.03.
+        precond_lr (float): The step size of a fit (0.1).
+        lower_bound_beta (float): The decay of the curvature bound that divides it (0.9).
+        precond_update_power_iterations (int): For estimating that curvature (2).
+        dampening (float): Noise added to what is fitted, which bounds Q (1e-9).
+        precond_init_scale (float | None): Q's first size. By default (s·mean(g⁴)^(−1/8))^k of the
+            first gradient, or 1 if that vanishes.
+        precond_init_scale_scale (float): s (1).
+        precond_init_scale_power (float | None): k (0.5).
+        exp_avg_input (bool): Precondition the momentum and not the gradient (true).
+        momentum_into_precond_update (bool): Fit to that, and not to the gradient (true).
+        precond_grad_accum (bool): Fit to the mean since the last fit (false).
+        delayed (bool): Precondition first and fit afterwards (false).
+        max_size_triangular (int): A longer axis gets a diagonal factor (2048).
+        min_ndim_triangular (int): So do tensors with fewer axes than this (2).
+        memory_save_mode (str | None): So does the longest axis (`"one_diag"`), only a strictly
+            longest one (`"smart_one_diag"`), all but the shortest (`"one_triu"`), or all
+            (`"all_diag"`).
+        merge_dims (bool): As in `SOAP`, with `max_size_triangular` as the limit (false).
+        split (bool): Likewise (false).
+        store_triu_as_line (bool): Store only the factors' triangles (true).
+        q_dtype (torch.dtype | str | None): Store them in this dtype, rounded to nearest (fp32).
+        cached (bool): Keep Q'Q between fits: faster when they are rare, for more memory (false).
+        hessian_approx (bool): Fit to Hessian-vector products (false). `step` then needs a closure,
+            and clears the gradients before it.
+        hvp_interval (int): One step in this many takes a product; other fits use gradients (1).
+        finite_differences (bool): Run the closure twice in place of a double backward (false).
+        fallback_to_finite_differences (bool): Do so once a double backward has failed (true).
+        cuda_graphs (bool): As in `Muon` (true).
+        process_group (ProcessGroup | None): As in `Muon`.
     """
 
-    _settings = KRON_SETTINGS | _CLIPPED
-    _update = PsgdRule(Kronecker())
 
-
-class PSGDPRO(_PSGD):
-    """PSGDKron with dense factors, whose fit needs no inverse.
+class PSGDPRO(PSGD, rule=DenseRule(), keywords=PRO_SETTINGS):
+    """`PSGDKron` with dense factors, whose fit needs no inverse.
 
     There is no trust region. The update's entries are held to 10, and its root mean square to 2.
+    It has `PSGDKron`'s keywords, except `store_triu_as_line`, `delayed` and those for the Hessian.
     """
 
-    _settings = PRO_SETTINGS
-    _update: Rule = DenseRule()
 
+class QSGD(PSGDPRO, rule=DenseRule(root=True)):
+    """`PSGDPRO` that multiplies by each Q, not by Q'Q.
 
-class QSGD(PSGDPRO):
-    """PSGDPRO that multiplies by each Q, not by Q'Q. Its limits are in units of √rms(momentum)."""
-
-    _update = DenseRule(root=True)
-
-
-class LATHER(_PSGD):
-    """Adam in the eigenbases of PSGDKron's Q'Q. The first step finds them and moves nothing."""
-
-    _settings = LATHER_SETTINGS | _CLIPPED | {"eps": 1e-8}
-    _update = LatherRule(KroneckerRotation())
-
-
-class PSGDLRA(_PSGD):
-    """PSGD with Q = (I + U·W')·diag(d) over a whole group, seen as one vector.
-
-    U and W have `rank` columns: by default log₂ of the number of the group's elements.
+    Its limits are in units of √rms(momentum), which is the usual size of its update.
     """
 
-    _settings = LOW_RANK_SETTINGS | _CLIPPED | {"eps": 1e-8}
-    _update = PsgdRule(LowRankStage())
+
+class LATHER(
+    PSGD, rule=LatherRule(KroneckerRotation()), keywords=LATHER_SETTINGS | _CLIPPED | {"eps": 1e-8}
+):
+    """Adam in the eigenbases of `PSGDKron`'s Q'Q. The first step finds them and moves nothing.
+
+    It has `PSGDKron`'s keywords, except `exp_avg_input`, `cached` and `delayed`.
+
+    Keyword Args:
+        eps (float): Adam's, above 0 (1e-8).
+    """
+
+
+class PSGDLRA(
+    PSGD, rule=PsgdRule(LowRankStage()), keywords=LOW_RANK_SETTINGS | _CLIPPED | {"eps": 1e-8}
+):
+    """PSGD with Q = (I + U·W')·diag(d) over a whole group, seen as one vector (arXiv 2402.11858).
+
+    It has `PSGDKron`'s keywords for the schedule, the first scale, what is fitted to and the
+    Hessian, and `precond_lr`, `q_dtype`, `delayed` and `process_group`.
+
+    Keyword Args:
+        rank (int | None): The columns of U and W, each as long as the group. By default log₂ of
+            that length, so the state is large.
+        eps (float): The least curvature by which a fit divides, above 0 (1e-8).
+    """
 
 
 def _probe(param: Tensor, seed: int, step: int) -> Tensor:

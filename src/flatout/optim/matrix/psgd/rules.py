@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -30,7 +29,7 @@ from flatout.optim.matrix.preconditioner import (
     regions,
 )
 from flatout.optim.matrix.psgd import kronecker
-from flatout.optim.matrix.psgd.hessian import current_pairs
+from flatout.optim.matrix.psgd.hessian import Pairs
 from flatout.optim.matrix.soap.rules import Rotation, RotationBack, in_eigenbasis
 from flatout.optim.matrix.workspace import buffer, replay
 from flatout.optim.rules import Step, Value, clamp, maximum, rms, sqrt
@@ -96,10 +95,20 @@ def _with_sample(update: Value, step: Step) -> tuple[Value, ...]:
     return (update, update) if step.option("precond_grad_accum") else (update,)
 
 
-# During a step: for some new parameters, the mean fourth power to start from in place of their own.
-pooled_moments: ContextVar[dict[Tensor, Tensor] | None] = ContextVar(
-    "flatout_pooled_moments", default=None
-)
+class FitExtras(NamedTuple):
+    """What the optimizer passes to its stages for one step, as `Stack.extras`.
+
+    Attributes:
+        pairs: Hessian-vector products, if the step has taken any.
+        pooled_moments: For some new parameters, the mean fourth power to start from in place of
+            their own.
+    """
+
+    pairs: Pairs
+    pooled_moments: dict[Tensor, Tensor]
+
+
+_NO_EXTRAS = FitExtras({}, {})  # As in a step inside backward.
 
 
 class Fit(NamedTuple):
@@ -132,7 +141,7 @@ def initial_scale(stack: Stack, member: int) -> Tensor | float:
     group, param = stack.group, stack.params[member]
     if group["precond_init_scale"] is not None:
         return group["precond_init_scale"]
-    pooled, pairs = pooled_moments.get() or {}, current_pairs.get() or {}
+    pairs, pooled = stack.extras or _NO_EXTRAS
     sample = pairs[param][1] if param in pairs else stack.grads[member]
     size = (pooled[param] if param in pooled else fourth_powers(sample) / param.numel()) ** 0.25
     power = group["precond_init_scale_power"]
@@ -141,8 +150,8 @@ def initial_scale(stack: Stack, member: int) -> Tensor | float:
 
 
 def hessian_pair(stack: Stack) -> tuple[Tensor, Tensor] | None:
-    pairs = current_pairs.get()
-    if pairs is None or any(param not in pairs for param in stack.params):
+    pairs, _ = stack.extras or _NO_EXTRAS
+    if not pairs or any(param not in pairs for param in stack.params):
         return None
     probe, image = (buffer(stack, slot, stack.dtype) for slot in (2, 3))
     for side, target in enumerate((probe, image)):

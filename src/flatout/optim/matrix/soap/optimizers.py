@@ -7,8 +7,7 @@ from torch.optim.optimizer import ParamsT
 
 from flatout.optim import rules
 from flatout.optim.matrix.optimizer import MatrixOptimizer
-from flatout.optim.matrix.soap.rules import KLShampooRule, SoapRule
-from flatout.optim.options import check_betas
+from flatout.optim.matrix.soap.rules import TWO_MEANS, KLShampooRule, SoapRule
 from flatout.runtime.checks import check_integer, check_number
 
 _SETTINGS: dict[str, Any] = {
@@ -21,31 +20,43 @@ _SETTINGS: dict[str, Any] = {
     "precond_scheduler": (1 / 3, 9),
     "cuda_graphs": True,
 }
-_TWO_MEANS = ("exp_avg", "exp_avg_slow")
 
 
-class SOAP(MatrixOptimizer):
+class SOAP(MatrixOptimizer, rule=SoapRule(rules.adam), keywords=_SETTINGS, betas=2):
     """Adam in the eigenbases of the gradients' Gram matrices (arXiv 2409.11321).
 
-    The first step finds the bases and moves nothing.
+    For a matrix, with U and V the eigenvectors of moving averages of g·g' and g'·g:
+
+        p ← p·(1 − lr·weight_decay) − lr·U·adam(U'·g·V)·V'
+
+    A tensor has such a basis for each axis. The first step finds the bases and moves nothing. A
+    refresh is one step of power iteration, after which the momentum is rotated into the new bases.
+    Gram matrices and bases are fp32, or float64 for such parameters.
 
     Args:
+        params: Floating-point tensors of any shape, or groups of them.
+        lr: The learning rate, which may be a tensor.
         betas: Those of the inner optimizer. The default is (0.9, 0.95), unless a variant says.
         shampoo_beta: The decay of the Gram matrices' averages.
-        precondition_frequency: The bases are refreshed once in this many steps (2).
-        use_precond_schedule: Instead, a share 1 / (1 + log₁₀(tᵃ)ᵇ) of the steps near step t
-            refresh, where (a, b) is `precond_scheduler` (1/3, 9).
-        max_precond_dim: A longer axis is not rotated (2048).
-        merge_dims: Join the axes after the first, as far as that limit allows (true).
-        split: Cut longer axes into blocks that are rotated separately.
-        precondition_1d: Rotate vectors too.
-        cuda_graphs: Replay the products from CUDA graphs, which hold on to their scratch memory.
-        options: Those of every Flatout optimizer.
+        eps: The inner optimizer's, above 0.
+        weight_decay: Decoupled from the gradient.
+        **options: The keywords below, and the options of every Flatout optimizer.
+
+    Keyword Args:
+        precondition_frequency (float): The bases are refreshed once in this many steps (2).
+        use_precond_schedule (bool): Instead, a share 1 / (1 + log₁₀(tᵃ)ᵇ) of the steps near step t
+            refresh (false).
+        precond_scheduler (tuple): That schedule's a and b (1/3, 9).
+        max_precond_dim (int): A longer axis is not rotated (2048).
+        merge_dims (bool): Keep the first axis, and join the others from the back within that limit,
+            so that (128, 64, 3, 3) becomes (128, 576) (true).
+        split (bool): Cut longer axes into blocks that have their own bases (false).
+        precondition_1d (bool): Rotate vectors too (false).
+        cuda_graphs (bool): As in `Muon` (true).
+        process_group (ProcessGroup | None): As in `Muon`.
     """
 
-    _settings = _SETTINGS
-    _update: rules.Rule = SoapRule(rules.adam)
-    _betas: ClassVar[tuple[float, ...]] = (0.9, 0.95)
+    _default_betas: ClassVar[tuple[float, ...]] = (0.9, 0.95)
 
     def __init__(
         self,
@@ -57,20 +68,15 @@ class SOAP(MatrixOptimizer):
         weight_decay: float = 0.01,
         **options: Any,
     ) -> None:
-        super().__init__(
+        self._build(
             params,
-            type(self)._update,
             options,
             lr=lr,
-            betas=self._betas if betas is None else betas,
+            betas=self._default_betas if betas is None else betas,
             shampoo_beta=shampoo_beta,
             eps=eps,
             weight_decay=weight_decay,
         )
-
-    def _check_group(self, group: dict[str, Any]) -> None:
-        super()._check_group(group)
-        check_betas(group, len(self._betas))
 
     def _check_settings(self, group: dict[str, Any]) -> None:
         super()._check_settings(group)
@@ -90,75 +96,71 @@ class SOAP(MatrixOptimizer):
             check_number("dampening", group["dampening"], at_least=0)
 
 
-class SOLP(SOAP):
-    """SOAP with LaProp inside."""
-
-    _update = SoapRule(rules.laprop)
+class SOLP(SOAP, rule=SoapRule(rules.laprop)):
+    """`SOAP` with LaProp (arXiv 2002.04839) inside."""
 
 
-class SOAPNAdam(SOAP):
-    """SOAP with NAdam inside: `betas` (0.9, 0.999) and `momentum_decay`. Decay is decoupled."""
+class SOAPNAdam(SOAP, rule=SoapRule(rules.nadam), keywords={"momentum_decay": 0.004}):
+    """`SOAP` with NAdam inside. `betas` default to (0.9, 0.999), and weight decay is decoupled.
 
-    _settings = _SETTINGS | {"momentum_decay": 0.004}
-    _update = SoapRule(rules.nadam)
-    _betas = (0.9, 0.999)
-
-
-class SOAPAdEMAMix(SOAP):
-    """SOAP with AdEMAMix inside: `betas` (0.9, 0.95, 0.999), `alpha` and their warm-ups."""
-
-    _settings = _SETTINGS | {"alpha": 2.0, "beta3_warmup": None, "alpha_warmup": None}
-    _update = SoapRule(rules.ademamix, _TWO_MEANS)
-    _betas = (0.9, 0.95, 0.999)
-
-
-class KLSOAP(SOAP):
-    """SOAP whose factors each average the gradient whitened by the other (arXiv 2509.03378)."""
-
-    _update = SoapRule(rules.adam, kl=True)
-
-
-class KLShampoo(SOAP):
-    """Momentum times the inverse square roots of KLSOAP's factors, with no second moment.
-
-    The factors start as `init_factor`·I, and see the gradient with noise of size `dampening`.
+    Keyword Args:
+        momentum_decay (float): As in `NAdam` (0.004).
     """
 
-    _settings = _SETTINGS | {"init_factor": 0.1, "dampening": 1e-9}
-    _update = KLShampooRule()
+    _default_betas = (0.9, 0.999)
 
 
-class HeavySOAP(SOAP):
+class SOAPAdEMAMix(
+    SOAP,
+    rule=SoapRule(rules.ademamix, TWO_MEANS),
+    keywords={"alpha": 2.0, "beta3_warmup": None, "alpha_warmup": None},
+    betas=3,
+):
+    """`SOAP` with AdEMAMix inside. There are three `betas`, by default (0.9, 0.95, 0.999).
+
+    Keyword Args:
+        alpha (float): The weight of the slow momentum (2).
+        beta3_warmup (int | None): The steps over which the third beta rises to its value.
+        alpha_warmup (int | None): The steps over which `alpha` does.
+    """
+
+    _default_betas = (0.9, 0.95, 0.999)
+
+
+class KLSOAP(SOAP, rule=SoapRule(rules.adam, kl=True)):
+    """SOAP whose factors each average the gradient whitened by the other (arXiv 2509.03378)."""
+
+
+class KLShampoo(SOAP, rule=KLShampooRule(), keywords={"init_factor": 0.1, "dampening": 1e-9}):
+    """Momentum times the inverse square roots of `KLSOAP`'s factors, with no second moment.
+
+    Each slice of the result is held to a root mean square of about 1.
+
+    Keyword Args:
+        init_factor (float): The factors start as this multiple of the identity (0.1).
+        dampening (float): The size of the noise with which they see the gradient (1e-9).
+    """
+
+
+class HeavySOAP(SOAP, rule=SoapRule(rules.adam, heavy=True)):
     """SOAP that carries the second moment into the new bases at a refresh."""
 
-    _update = SoapRule(rules.adam, heavy=True)
 
-
-class HeavySOLP(SOLP):
+class HeavySOLP(SOLP, rule=SoapRule(rules.laprop, heavy=True)):
     """SOLP with HeavySOAP's refresh."""
 
-    _update = SoapRule(rules.laprop, heavy=True)
 
-
-class HeavySOAPNAdam(SOAPNAdam):
+class HeavySOAPNAdam(SOAPNAdam, rule=SoapRule(rules.nadam, heavy=True)):
     """SOAPNAdam with HeavySOAP's refresh."""
 
-    _update = SoapRule(rules.nadam, heavy=True)
 
-
-class HeavySOAPAdEMAMix(SOAPAdEMAMix):
+class HeavySOAPAdEMAMix(SOAPAdEMAMix, rule=SoapRule(rules.ademamix, TWO_MEANS, heavy=True)):
     """SOAPAdEMAMix with HeavySOAP's refresh."""
 
-    _update = SoapRule(rules.ademamix, _TWO_MEANS, heavy=True)
 
-
-class HeavyKLSOAP(KLSOAP):
+class HeavyKLSOAP(KLSOAP, rule=SoapRule(rules.adam, kl=True, heavy=True)):
     """KLSOAP with HeavySOAP's refresh. Its whitening drops eigenvalues under `eps`."""
 
-    _update = SoapRule(rules.adam, kl=True, heavy=True)
 
-
-class HeavyKLShampoo(KLShampoo):
+class HeavyKLShampoo(KLShampoo, rule=KLShampooRule(heavy=True)):
     """KLShampoo whose whitening drops eigenvalues under `eps`."""
-
-    _update = KLShampooRule(heavy=True)

@@ -45,6 +45,7 @@ from flatout.optim.rules.moments import is_first_step
 
 ByAxis = dict[int, Tensor]
 
+TWO_MEANS = ("exp_avg", "exp_avg_slow")  # AdEMAMix's.
 _LEAST_SHIFT = 1e-8
 
 
