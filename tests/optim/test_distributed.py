@@ -1,6 +1,7 @@
-"""Real torchrun jobs. Each runs every scenario, since starting one takes seconds."""
+"""One real torchrun job runs every scenario, since starting it takes seconds."""
 
 import copy
+import datetime
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 import flatout
 from flatout import optim
 from flatout.compat import heavyball
-from flatout.optim.executor.shards import add_over_shards
+from flatout.optim.executor import shards
 from support.accuracy import relative_error
 from support.optim_contract import joined
 from support.ranks import run_on_ranks
@@ -69,9 +70,9 @@ def gathered(params):
     """Through the CPU, where gloo has every collective."""
     wholes = []
     for param in params:
-        shards = [None] * dist.get_world_size()
-        dist.all_gather_object(shards, param.to_local().detach().cpu())
-        wholes.append(torch.cat(shards))
+        parts = [None] * dist.get_world_size()
+        dist.all_gather_object(parts, param.to_local().detach().cpu())
+        wholes.append(torch.cat(parts))
     return joined(wholes)
 
 
@@ -280,6 +281,20 @@ def job(folder):
     return results
 
 
+def on_2_ranks_then_3(folder):
+    """Each in a world of its own. The third process waits out the first."""
+    rank, results = dist.get_rank(), {}
+    for size in (2, 3):
+        if dist.is_initialized():
+            dist.barrier()
+            dist.destroy_process_group()
+        if rank < size:
+            store, limit = f"file://{folder}/store-{size}", datetime.timedelta(seconds=400)
+            dist.init_process_group("gloo", store, limit, world_size=size, rank=rank)
+            results[size] = job(folder)
+    return results
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return str(tmp_path_factory.mktemp("checkpoint"))
@@ -287,7 +302,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def jobs(folder):
-    return {ranks: run_on_ranks(ranks, job, folder) for ranks in (2, 3)}
+    results = run_on_ranks(3, on_2_ranks_then_3, folder)
+    return {size: [each[size] for each in results[:size]] for size in (2, 3)}
 
 
 @pytest.mark.parametrize("label", SCENARIOS)
@@ -358,11 +374,9 @@ def test_16_bit_corrections_are_gathered_in_a_dtype_that_nccl_has(jobs):
         assert relative_error(moments, expected) < 1e-6
 
 
-def test_the_sums_of_offloaded_shards_are_added_on_the_meshs_device(device, monkeypatch):
-    """A mesh on the GPU with sums on the CPU, or without a GPU, one device posing for another."""
-    mesh = SimpleNamespace(device_type="cuda" if device.type == "cuda" else "cpu:0", get_group=int)
-    sums, sent = torch.ones(2), []
-    monkeypatch.setattr(dist, "all_reduce", lambda x, group: sent.append(x.mul_(3)))
-    add_over_shards((mesh, (0,)), sums)
-    assert sums.tolist() == [3, 3]
-    assert sent[0] is not sums
+def test_sums_that_are_sent_as_a_copy_come_back_in_place(monkeypatch):
+    """As those of offloaded shards are, which lie on the CPU. Each sharded dimension adds."""
+    monkeypatch.setattr(shards, "Ranks", lambda size: SimpleNamespace(sum=lambda x: x * size))
+    sums = torch.ones(2)
+    shards.add_over_shards((SimpleNamespace(get_group=[2, 5, 3].__getitem__), (0, 2)), sums)
+    assert sums.tolist() == [6, 6]

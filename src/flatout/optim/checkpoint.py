@@ -1,6 +1,13 @@
-"""Saving state, and checking and copying a checkpoint before anything is changed."""
+"""Saving state, and checking and copying a checkpoint before anything is changed.
+
+A saved group has a label, which says what it fits and keeps other readers from using it.
+`torch.optim` passes unknown keys by, and `torch.distributed.checkpoint` cannot load a checkpoint
+that lacks a key which today's would have. So the label is no key of its own: `weight_decay`, with
+which every optimizer computes, is saved as `(value, label)`.
+"""
 
 import copy
+import math
 import numbers
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -14,6 +21,7 @@ from flatout.optim.executor.formats import (
     CORRECTION,
     PARAM,
     SCALE,
+    SCALE_SPAN,
     BlockScaled,
     Corrected,
     StateDict,
@@ -21,21 +29,25 @@ from flatout.optim.executor.formats import (
 )
 from flatout.optim.executor.shards import (
     cut_like,
+    has_whole_rows,
     is_sharded,
     local,
     local_like,
+    spread_like,
     whole,
     without_int16,
 )
 from flatout.optim.executor.state import complete_state, part_shape, spread_state
 from flatout.optim.executor.watch import StateTensor
-from flatout.optim.labels import ABSOLUTE_Z, LABEL, unlabelled
 from flatout.optim.rules.descent import no_offset
-from flatout.optim.saved_scales import CODE_DTYPES, load_scales, with_saved_scales
 from flatout.runtime.precision import wide_dtype
 
 VERSION = 2
 VERSION_KEY = "flatout_format"  # It lies in each group, where torch's optimizers pass it by.
+LABEL = "flatout_label"  # Where `_unlabelled` puts it.
+ABSOLUTE_Z = "absolute_z"  # Marks a z of version 1, until the weights are there to subtract.
+_NOTED_SCALARS = (ABSOLUTE_Z, "interpolation")  # State that version 1 lacks. The label keeps it.
+_CODE_DTYPES = (torch.int8, torch.uint8)
 
 # Without a label, as from torch or version 1, a group's kind shows only in which of these it has.
 _TELLING_SETTINGS = (
@@ -46,7 +58,7 @@ _TELLING_SETTINGS = (
 
 def saved_state(state: StateDict) -> StateDict:
     """One parameter's state as plain tensors, and as shards that NCCL can gather."""
-    saved = with_saved_scales(state)
+    saved = _with_saved_scales(state)
     for key, value in saved.items():
         if is_sharded(value):
             saved[key] = without_int16(value)
@@ -71,20 +83,20 @@ def saved_groups(
                 f"the checkpoint has format {version!r}; "
                 f"this Flatout reads up to {VERSION}: upgrade"
             )
-    saved = list(map(unlabelled, saved))
+    saved = list(map(_unlabelled, saved))
     found, expected = ([len(group["params"]) for group in each] for each in (saved, groups))
     if found != expected:
         raise ValueError(
             f"the checkpoint's parameter groups have sizes {found}; they must be {expected}"
         )
-    _check_params([label for group in saved for label in group["params"]], checkpoint["state"])
+    _check_params([key for group in saved for key in group["params"]], checkpoint["state"])
     return saved
 
 
-def _check_params(labels: Sequence[object], state: Mapping[Any, Any]) -> None:
-    if not all(isinstance(label, int | str) for label in labels) or len(set(labels)) < len(labels):
+def _check_params(keys: Sequence[object], state: Mapping[Any, Any]) -> None:
+    if not all(isinstance(key, int | str) for key in keys) or len(set(keys)) < len(keys):
         raise ValueError("the checkpoint's 'params' must be distinct integers or names")
-    if strays := state.keys() - set(labels):
+    if strays := state.keys() - set(keys):
         raise ValueError(
             f"the checkpoint has state for {min(strays, key=repr)!r}; "
             "it must be one of its groups' 'params'"
@@ -112,14 +124,14 @@ def merged_group(saved: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, 
 
 
 def restored_state(
-    saved: Any, param: Tensor, program: Program, group: dict[str, Any], label: object
+    saved: Any, param: Tensor, program: Program, group: dict[str, Any], param_key: object
 ) -> StateDict:
     """A copy of one parameter's saved state, in the form that `program` needs."""
     try:
         if not isinstance(saved, Mapping):
             raise ValueError(f"it is a {type(saved).__name__}; it must be a dict")
         state = {key: _copied(key, x, param, program) for key, x in saved.items() if x is not None}
-        load_scales(state, local(param))
+        _load_scales(state, local(param))
         _check_tensors(state, local(param), program)
         if state.keys() - {STEP, PARAM + CORRECTION}:
             _check_complete(state, program)
@@ -128,7 +140,7 @@ def restored_state(
             complete_state(program, param, state)
         spread_state(program, param, state)
     except ValueError as error:
-        raise ValueError(f"the checkpoint does not fit parameter {label!r}: {error}") from error
+        raise ValueError(f"the checkpoint does not fit parameter {param_key!r}: {error}") from error
     return state
 
 
@@ -187,7 +199,7 @@ def _check_tensors(state: StateDict, param: Tensor, program: Program) -> None:
         if isinstance(storage, Corrected):
             known = storage.dtype.itemsize == 2 and storage.correction in (torch.int8, torch.int16)
         elif isinstance(storage, BlockScaled):
-            known = storage.dtype in CODE_DTYPES
+            known = storage.dtype in _CODE_DTYPES
         elif name + SCALE in held and name + SCALE not in declared:
             known = False  # torch's loader turns 8-bit codes into floats.
         else:  # A frozen parameter may have any dtype.
@@ -202,3 +214,107 @@ def _check_tensors(state: StateDict, param: Tensor, program: Program) -> None:
                 raise ValueError(
                     f"{name + part.suffix!r} has shape {tuple(found)}; it must be {tuple(expected)}"
                 )
+
+
+def add_label(
+    group: dict[str, Any], entries: Sequence[StateDict], kind: str, *, torch_has_kind: bool
+) -> None:
+    """Label a saved group, unless torch's optimizer of that kind would read it rightly."""
+    label: dict[str, Any] = {"fits": kind, "8-bit": any(map(_block_scaled, entries))}
+    if torch_has_kind and not (label["8-bit"] or group["palm"]):  # PaLM's v is stored unbiased.
+        return
+    for name in _NOTED_SCALARS:
+        values = [float(entry.pop(name)) if name in entry else None for entry in entries]
+        if known := set(values) - {None}:
+            # One number also serves a reader that groups the tensors otherwise, as FSDP1 does.
+            label[name] = known.pop() if len(known) == 1 else values
+    group["weight_decay"] = (group["weight_decay"], label)
+    if torch_has_kind:  # Such a checkpoint is likely to reach torch, which then refuses it at once.
+        group["params"] = [*group["params"], *group["params"][-1:]]
+
+
+def _unlabelled(group: Mapping[str, Any]) -> dict[str, Any]:
+    """A saved group with its plain settings, and its label, which may be empty, under `LABEL`."""
+    match group.get("weight_decay"):
+        case (decay, {"fits": str()} as label):
+            params = list(group["params"])
+            if params[-1:] == params[-2:-1]:
+                del params[-1:]
+            return {**group, "weight_decay": decay, "params": params, LABEL: label}
+    return {**group, LABEL: {}}
+
+
+def check_label(label: Mapping[str, Any], kind: str, entries: Sequence[Any]) -> None:
+    if label.get("fits", kind) != kind:
+        raise ValueError(
+            f"the checkpoint holds the state of {label['fits']}; it must hold that of {kind}"
+        )
+    # A distributed checkpoint is copied into the state that the optimizer has, whatever its format.
+    stepped = [x for x in entries if isinstance(x, dict) and len(x) > 1]
+    if label.get("8-bit") and stepped and not any(map(_block_scaled, stepped)):
+        raise ValueError(
+            "the checkpoint's 8-bit state has lost its scales; build the optimizer with "
+            "state_dtype=torch.int8 before torch.distributed.checkpoint loads it"
+        )
+
+
+def with_noted_scalars(label: Mapping[str, Any], entries: list[Any]) -> list[Any]:
+    """The parameters' saved states, with what the label keeps for them."""
+    for name in _NOTED_SCALARS:
+        noted = label.get(name)
+        values = noted if isinstance(noted, list) else [noted] * len(entries)
+        if len(values) != len(entries):
+            raise ValueError(f"the checkpoint has {len(values)} of {name!r}, not {len(entries)}")
+        entries = [
+            {**entry, name: value} if isinstance(entry, Mapping) and entry else entry
+            for entry, value in zip(entries, values, strict=True)
+        ]
+    return entries
+
+
+def _with_saved_scales(state: StateDict) -> StateDict:
+    """The scales of 8-bit state, row by row where rows are whole spans, or else for each element.
+
+    In memory they are a flat vector for each shard, which could not be cut anew for other ranks.
+    """
+    saved = dict(state)
+    for name in _block_scaled(state):
+        codes, scales = state[name], state[name + SCALE]
+        shard, row_length = local(codes), math.prod(codes.shape[1:])
+        if row_length % SCALE_SPAN == 0 and has_whole_rows(codes):
+            by_row = scales.view(len(shard), row_length // SCALE_SPAN)
+            saved[name + SCALE] = spread_like(codes, by_row, (len(codes), by_row.shape[1]))
+        else:
+            repeated = _repeated(scales, shard.numel()).view(shard.shape)
+            saved[name + SCALE] = spread_like(codes, repeated)
+    return saved
+
+
+def _load_scales(state: StateDict, shard: Tensor) -> None:
+    """Bring the scales of one shard's loaded state back to a flat vector."""
+    for name in _block_scaled(state):
+        codes, scales = state[name], state[name + SCALE]
+        if codes.shape == scales.shape == shard.shape:
+            codes, repeated = codes.reshape(-1), scales.reshape(-1)
+            scales = repeated[::SCALE_SPAN].clone()
+            if not torch.equal(_repeated(scales, len(codes)), repeated):
+                # The shard now starts within a span, so its values are coded afresh.
+                storage = BlockScaled(codes.dtype)
+                storage.encode([codes, scales], storage.scaled(codes, repeated.float()), None)
+            state[name] = codes.view(shard.shape)
+        state[name + SCALE] = scales.reshape(-1)
+
+
+def _block_scaled(state: StateDict) -> list[str]:
+    """The names of the state that is held as 8-bit codes."""
+    return [
+        name
+        for name, value in state.items()
+        if isinstance(value, Tensor)
+        and value.dtype in _CODE_DTYPES
+        and isinstance(state.get(f"{name}{SCALE}"), Tensor)
+    ]
+
+
+def _repeated(scales: Tensor, length: int) -> Tensor:
+    return scales.repeat_interleave(SCALE_SPAN)[:length]

@@ -35,7 +35,17 @@ class _Classic(Optimizer, betas=2, like_torch=True):
 
 
 class SGD(_Classic, rule=_after_decay(rules.momentum), takes_sparse=True):
-    """Gradient descent, with optional momentum. It takes sparse gradients."""
+    """Gradient descent with momentum: b ← μb + (1 − τ)g, and p ← p − lr·b.
+
+    It takes sparse gradients, and visits only their rows unless momentum, decay or an option
+    reaches the rest. Arguments are `torch.optim.SGD`'s, and the common ones are as in `Adam`.
+
+    Args:
+        momentum: μ. At 0 no state is kept.
+        dampening: τ. The first step is not dampened.
+        weight_decay: λ. λp is added to the gradient.
+        nesterov: Step by g + μb. It needs momentum, and no dampening.
+    """
 
     def __init__(
         self,
@@ -83,7 +93,22 @@ class SGD(_Classic, rule=_after_decay(rules.momentum), takes_sparse=True):
 
 
 class Adam(_Classic, rule=_after_decay(rules.adam)):
-    """p ← p − lr·m̂ / (√v̂ + eps), with λp added to the gradient (arXiv 1412.6980)."""
+    """p ← p − lr·m̂ / (√v̂ + eps), as `torch.optim.Adam` (Kingma and Ba, arXiv 1412.6980).
+
+    m̂ and v̂ are the unbiased moving averages of g and g².
+
+    Args:
+        params: Floating-point or complex tensors of any shape, or dicts that define groups.
+        lr: The learning rate: a number, or a tensor with one element.
+        betas: The decay rates of the two averages, each in [0, 1).
+        eps: Added to the root.
+        weight_decay: λ. λp is added to the gradient.
+        amsgrad: Divide by the largest v so far.
+        foreach: Ignored, as are `fused` and `capturable`: every step is fused, and can be captured.
+        differentiable: Must be `False`.
+        decoupled_weight_decay: Decay as `AdamW` does.
+        **options: Those of [`Options`][flatout.optim.options.Options].
+    """
 
     def __init__(
         self,
@@ -118,7 +143,10 @@ class Adam(_Classic, rule=_after_decay(rules.adam)):
 
 
 class AdamW(Adam, state_kind="Adam", fixed={"decoupled_weight_decay": True}):
-    """p ← p(1 − lr·λ) − lr·m̂ / (√v̂ + eps) (Loshchilov and Hutter, arXiv 1711.05101)."""
+    """p ← p(1 − lr·λ) − lr·m̂ / (√v̂ + eps) (Loshchilov and Hutter, arXiv 1711.05101).
+
+    Arguments are `torch.optim.AdamW`'s, and as in `Adam`; λ is `weight_decay`.
+    """
 
     def __init__(
         self,
@@ -155,7 +183,13 @@ class AdamW(Adam, state_kind="Adam", fixed={"decoupled_weight_decay": True}):
 
 
 class NAdam(_Classic, rule=_after_decay(rules.nadam)):
-    """Adam with Nesterov momentum (Dozat, 2016)."""
+    """Adam with Nesterov momentum, as `torch.optim.NAdam` (Dozat, 2016).
+
+    The other arguments are as in `Adam`.
+
+    Args:
+        momentum_decay: ψ. The momentum of step t is β1·(1 − 0.96^(tψ) / 2).
+    """
 
     def __init__(
         self,
@@ -190,7 +224,10 @@ class NAdam(_Classic, rule=_after_decay(rules.nadam)):
 
 
 class RAdam(_Classic, rule=_after_decay(rules.radam), state_kind="Adam"):
-    """Adam that trusts v only once its variance is small (arXiv 1908.03265)."""
+    """Adam that trusts v only once its variance is small (Liu et al., arXiv 1908.03265).
+
+    Until then it steps by m̂ alone. Arguments are `torch.optim.RAdam`'s, and as in `Adam`.
+    """
 
     def __init__(
         self,
@@ -223,7 +260,15 @@ class RAdam(_Classic, rule=_after_decay(rules.radam), state_kind="Adam"):
 
 
 class RMSprop(_Classic, rule=_after_decay(rules.rmsprop, rules.momentum)):
-    """The gradient over its recent root mean square, with optional centring and momentum."""
+    """p ← p − lr·g / (√v + eps), with v ← αv + (1 − α)g², as `torch.optim.RMSprop`.
+
+    The other arguments are as in `Adam`.
+
+    Args:
+        alpha: α, in [0, 1].
+        momentum: Step by the quotient's heavy-ball momentum.
+        centered: Take the square of the gradient's average from v.
+    """
 
     def __init__(
         self,
@@ -260,7 +305,15 @@ class RMSprop(_Classic, rule=_after_decay(rules.rmsprop, rules.momentum)):
 
 
 class Adagrad(_Classic, rule=_after_decay(rules.adagrad), takes_sparse=True):
-    """The gradient over the root of the sum of its squares. It takes sparse gradients."""
+    """p ← p − lr·g / (√s + eps), with s ← s + g² (Duchi, Hazan and Singer, 2011).
+
+    It takes sparse gradients, as `SGD` does. Arguments are `torch.optim.Adagrad`'s, and the common
+    ones are as in `Adam`.
+
+    Args:
+        lr_decay: Step t divides lr by 1 + (t − 1)·`lr_decay`.
+        initial_accumulator_value: Where s starts.
+    """
 
     def __init__(
         self,

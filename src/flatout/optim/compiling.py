@@ -5,17 +5,18 @@ from __future__ import annotations
 import ast
 import itertools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-if TYPE_CHECKING:
-    from flatout.optim.optimizer import Optimizer
+from flatout.optim.executor.batch import GradOf
+from flatout.runtime.private import constant_when_traced, is_changed_in_trace
 
-_optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
+_handles: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 _TYPES: dict[str, Any] = {"Tensor": Tensor.detach, "bool": bool, "int": int, "float": float}
 _DTYPES = {str(x): x for x in vars(torch).values() if isinstance(x, torch.dtype)}
@@ -24,10 +25,13 @@ _DTYPES = {str(x): x for x in vars(torch).values() if isinstance(x, torch.dtype)
 class Handle:
     """All that the compiler sees. Shown every setting, it would compile again for a new lr."""
 
-    def __init__(self, optimizer: Optimizer) -> None:
+    def __init__(self, optimizer: Optimizer, take_step: Callable[[GradOf], None]) -> None:
         self.number = next(_numbers)
         self.param_lists: list[list[Tensor]] = []
-        _optimizers[self.number] = optimizer
+        # Weak, so that deleting an optimizer frees its memory at once.
+        self.optimizer: Any = weakref.ref(optimizer)
+        self.take_step: Any = weakref.WeakMethod(take_step)
+        _handles[self.number] = self
 
     def step(self, optimizer: Optimizer) -> None:
         params = [param for params in self.param_lists for param in params]
@@ -44,24 +48,18 @@ class Handle:
             _optimizer_step(params, grads, values, ",".join(layout), self.number)
 
 
+@constant_when_traced
 def _settings_in_the_graph(handle: int) -> tuple[tuple[int, str], ...]:
     """Those that the traced code may have changed, which `param_groups` shows only afterwards."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    effects = InstructionTranslator.current_tx().output.side_effects
-    optimizer = _optimizers[handle]
+    optimizer = _handles[handle].optimizer()
     names = optimizer.defaults.keys() - {"capturable"}  # It does nothing, and Dynamo replaces it.
     return tuple(
         (index, name)
         for index, group in enumerate(optimizer.param_groups)
         for name in sorted(names & group.keys())
         if any(isinstance(item, Tensor) for item in _items(group[name]))
-        or (group in effects and effects.is_modified(effects[group]))
+        or is_changed_in_trace(group)
     )
-
-
-# What `torch.compiler.assume_constant_result` does, without its second or two of imports.
-_settings_in_the_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _items(setting: Any) -> Sequence[Any]:
@@ -122,9 +120,9 @@ def _optimizer_step(
     handle: int,
 ) -> None:
     """State and other settings are read when this runs, so changing them compiles nothing."""
-    optimizer = _optimizers[handle]
+    optimizer = _handles[handle].optimizer()
     own = [param for group in optimizer.param_groups for param in group["params"]]
-    if list(map(id, own)) != list(map(id, itertools.chain(*optimizer._handle.param_lists))):
+    if list(map(id, own)) != list(map(id, itertools.chain(*_handles[handle].param_lists))):
         raise RuntimeError(
             "a group's 'params' list was replaced; under torch.compile, edit it in place"
         )
@@ -137,10 +135,8 @@ def _optimizer_step(
     ]
     for param, given, _ in lent:
         param.copy_(given)
-    optimizer._corrections.forget()  # The graph bumps the versions later, like a foreign write.
-    optimizer._release_corrections()
     with _unpacked(optimizer.param_groups, values, layout):
-        optimizer._take_step(lambda param: grad_by_id[id(param)])
+        _handles[handle].take_step()(lambda param: grad_by_id[id(param)])
     for param, given, original in lent:
         given.copy_(param)
         param.copy_(original)

@@ -11,6 +11,7 @@ from flatout.optim.executor import formats
 from flatout.optim.executor.formats import CORRECTION, PARAM
 from flatout.optim.executor.shards import local
 from flatout.runtime.precision import working_dtype
+from flatout.runtime.private import tensor_version
 
 
 @dataclass(slots=True)
@@ -57,7 +58,7 @@ class Corrections:
     def clear_replaced(self, params: Iterable[Tensor], states: Mapping[Tensor, Any]) -> None:
         for param in params:
             seen = self._seen.get(id(param))
-            if seen is None or seen.version == param._version:
+            if seen is None or seen.version == tensor_version(param):
                 continue
             correction = local(states.get(param, {}).get(PARAM + CORRECTION))
             if correction is not None and not seen.is_constrained:
@@ -68,15 +69,17 @@ class Corrections:
         for param in params:
             seen = self._seen.get(id(param))
             if seen is None:
-                self._seen[id(param)] = _Seen(param._version, _checksum(param))
+                self._seen[id(param)] = _Seen(tensor_version(param), _checksum(param))
             else:
-                self._seen[id(param)] = _Seen(param._version, is_constrained=seen.was_written)
+                self._seen[id(param)] = _Seen(
+                    tensor_version(param), is_constrained=seen.was_written
+                )
 
     def accept(self, params: Iterable[Tensor]) -> None:
         """The optimizer itself has written `params`, together with their corrections."""
         for param in params:
             if seen := self._seen.get(id(param)):
-                seen.version = param._version
+                seen.version = tensor_version(param)
 
     def forget(self) -> None:
         """Take whatever weights the next step finds, as when the model is yet to be loaded."""

@@ -4,54 +4,62 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from inspect import Signature, getmodule
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim.optimizer import ParamsT
 
-from flatout.optim import checkpoint, labels, options
+from flatout.optim import checkpoint, options
 from flatout.optim.backward import BackwardHooks
+from flatout.optim.compiler.graph import Value
 from flatout.optim.compiler.program import Program
 from flatout.optim.compiler.tracing import Rule, Step
-from flatout.optim.compiler.values import Value
 from flatout.optim.compiling import Handle
 from flatout.optim.corrections import Corrections
 from flatout.optim.executor import formats
 from flatout.optim.executor.batch import GradOf, own_grad
 from flatout.optim.executor.formats import CORRECTION, ECC_FORMATS, PARAM
-from flatout.optim.executor.plan import check_alone
 from flatout.optim.executor.shards import is_fsdp1_piece, is_sharded, local
-from flatout.optim.executor.stepper import Stepper
+from flatout.optim.executor.step import Stepper, check_alone
 from flatout.optim.rules import chain, descend, moments
 from flatout.optim.rules.compose import parts_of
 from flatout.optim.rules.options import average_weights, caution, prepare_gradient, schedules
-from flatout.optim.scaling import unscale_grads
+from flatout.runtime import private
 from flatout.runtime.checks import FLOATS, check_tensor
 from flatout.runtime.faults import raise_pending_fault
 
 _SET_BY_SCALER: tuple[str, ...] = ("grad_scale", "found_inf")
+_LIGHTNING = ("lightning", "lightning_fabric", "pytorch_lightning")
 
 
 class Optimizer(torch.optim.Optimizer):
     """Steps parameters by a rule: as one fused kernel on a GPU, and in PyTorch elsewhere.
 
     A step unscales the gradient, and applies `maximize`, `max_grad_norm`, MARS,
-    `gradient_clipping`, `rule`, `update_clipping`, caution and `apply`, in that order.
+    `gradient_clipping`, `rule`, `update_clipping`, caution and `apply`, in that order. Arithmetic
+    is fp32 whatever is stored, and fp64 for fp64 parameters. A parameter without a gradient is
+    passed over, and its count stands still.
 
     Args:
-        params: Parameters, or dicts that define groups, as for any `torch.optim.Optimizer`.
-        rule: Maps the gradient to the update. See `flatout.optim.rules`.
-        lr: The learning rate, which may be a tensor.
-        apply: The rule that moves the parameter. By default, p ← p(1 − lr·weight_decay) − lr·u.
-        **settings: The options that all of Flatout's optimizers take, and the rule's own
-            hyperparameters. All become defaults for the groups.
+        params: Floating-point or complex tensors of any shape and layout, or dicts that define
+            groups, as for any `torch.optim.Optimizer`.
+        rule: Maps the gradient to the update u. See `flatout.optim.rules`.
+        lr: The learning rate: a number, or a tensor with one element.
+        weight_decay: λ.
+        apply: The rule that moves the parameter. By default, p ← p(1 − lr·λ) − lr·u.
+        **settings: The [`Options`][flatout.optim.options.Options], and the rule's own
+            hyperparameters. All become defaults for the groups. NumPy's numbers and arrays, and
+            Hydra's lists, are stored as Python's.
     """
 
     _weights_are_swapped: bool
+    _backward_hooks: BackwardHooks | None
+    _corrections: Corrections
     _recipe: ClassVar[options.Recipe] = options.Recipe()
     # Classes exchange checkpoints only if this is equal. Each of Flatout's defaults to its name.
     _state_kind: ClassVar[str | None] = None
@@ -79,7 +87,7 @@ class Optimizer(torch.optim.Optimizer):
         **settings: Any,
     ) -> None:
         self._rule, self._apply = chain(rule), chain(apply)
-        self._attach_engine()
+        self._attach_executor()
         defaults = {"lr": lr, "weight_decay": weight_decay, **settings}
         defaults |= {name: x for name, x in options.DEFAULTS.items() if name not in settings}
         defaults = {name: options.plain(setting) for name, setting in defaults.items()}
@@ -103,7 +111,8 @@ class Optimizer(torch.optim.Optimizer):
             self._handle.step(self)
             return loss
         params_with_ecc = self._params_with_ecc()
-        self._catch_up(params_with_ecc)
+        if params_with_ecc or self._corrections.waiting:
+            self._catch_up(params_with_ecc)
         self._take_step(own_grad)
         if params_with_ecc:
             self._corrections.stepped(params_with_ecc)
@@ -112,16 +121,33 @@ class Optimizer(torch.optim.Optimizer):
     def step_in_backward(self) -> BackwardHooks:
         """Step each parameter as soon as its gradient is complete, and free the gradient.
 
-        This lasts until the result's `remove()`, or the end of a `with` block on it. Gradients
-        cannot be accumulated or scaled meanwhile, and `step()` finds nothing left to do.
+        This lasts until the result's `remove()`, or the end of a `with` block on it, and includes
+        parameters that are unfrozen later. `step()` finds nothing left to do meanwhile. It rules
+        out gradient accumulation, `GradScaler`, FSDP and DDP, under which the next forward pass
+        raises.
+
+        Raises:
+            ValueError: A rule needs all gradients at once, as `max_grad_norm` does.
         """
         if self._backward_hooks is not None:
             raise RuntimeError("this optimizer already steps inside backward")
-        return BackwardHooks(self)
+        for group in self.param_groups:
+            check_alone(self._programs(group))
+        forget = functools.partial(setattr, self, "_backward_hooks", None)
+        hooks = BackwardHooks(self._step_alone, forget)
+        for index, group in enumerate(self.param_groups):
+            hooks.add(group["params"], index)
+        hooks.watch_for_ddp()
+        self._backward_hooks = hooks
+        return hooks
 
     @contextmanager
     def ema_weights(self) -> Iterator[None]:
-        """Give the parameters their moving averages inside the block, and put them back exactly."""
+        """Give the parameters their moving averages inside the block, and put them back exactly.
+
+        It needs the option `ema_decay`. Inside the block, stepping, saving, loading or copying the
+        optimizer, and switching its mode, raise `RuntimeError`.
+        """
         if not any(group["ema_decay"] for group in self.param_groups):
             raise ValueError("ema_decay is None; it must be set for there to be an average")
         self._catch_up(self._params_with_ecc())
@@ -141,6 +167,7 @@ class Optimizer(torch.optim.Optimizer):
             self._corrections.accept(self._params_with_ecc())
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """As torch's. A group with a bad setting raises, and is not added."""
         super().add_param_group(param_group)
         group = self.param_groups.pop()
         group.update({name: options.plain(group[name]) for name in self.defaults})
@@ -175,7 +202,7 @@ class Optimizer(torch.optim.Optimizer):
         ]
         for group in saved["param_groups"]:
             entries = [saved["state"].get(key, {}) for key in group["params"]]
-            labels.add_label(
+            checkpoint.add_label(
                 group,
                 entries,
                 self._kind(),
@@ -184,22 +211,32 @@ class Optimizer(torch.optim.Optimizer):
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a copy of a checkpoint. One that does not fit raises, and changes nothing."""
+        """Load a copy of a checkpoint, with its options. A `param_ecc` that is on stays on.
+
+        A checkpoint from torch has no options, so its state is converted to this one's formats.
+
+        Raises:
+            ValueError: It has other shapes, is damaged, or is from a class whose state means
+                something else. Nothing has changed then.
+        """
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"state_dict is a {type(state_dict).__name__}; it must be a dict")
         self._refuse_inside_ema("a checkpoint was loaded", "the block's end would undo that")
         state_dict = dict(state_dict)
-        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
+        pre_hooks, post_hooks = private.load_hooks(self)
+        for pre_hook in pre_hooks:
             state_dict = pre_hook(self, state_dict) or state_dict
 
         groups, state, superseded = [], {}, []
         saved_groups = checkpoint.saved_groups(state_dict, self.param_groups)
         for saved, own in zip(saved_groups, self.param_groups, strict=True):
             entries = [state_dict["state"].get(key) for key in saved["params"]]
-            labels.check_label(saved[labels.LABEL], self._kind(), entries)
+            checkpoint.check_label(saved[checkpoint.LABEL], self._kind(), entries)
             checkpoint.check_kind(saved, own, self.defaults)
             group = checkpoint.merged_group(saved, own)
-            entries = self._upgrade(group, labels.with_noted_scalars(saved[labels.LABEL], entries))
+            entries = self._upgrade(
+                group, checkpoint.with_noted_scalars(saved[checkpoint.LABEL], entries)
+            )
             self._check_group(group)
             programs = self._programs(group)
             for key, entry, param, program in zip(
@@ -220,7 +257,7 @@ class Optimizer(torch.optim.Optimizer):
             self._corrections.waiting.pop(param, None)
         self._corrections.forget()
         self._may_have_absolute_z = True
-        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+        for post_hook in post_hooks:
             post_hook(self)
 
     @staticmethod
@@ -230,10 +267,7 @@ class Optimizer(torch.optim.Optimizer):
 
         @functools.wraps(func)
         def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
-            hooks = hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
-            watched = hooks or torch.autograd.profiler._is_profiler_enabled
-            return (observed if watched else func)(self, *args, **kwargs)
+            return (observed if private.is_step_observed(self) else func)(self, *args, **kwargs)
 
         return step
 
@@ -246,7 +280,7 @@ class Optimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_stepper" not in self.__dict__:
-            self._attach_engine()
+            self._attach_executor()
             self._handle.param_lists = [group["params"] for group in self.param_groups]
             self._is_built = True
             for group in self.param_groups if "_version" not in state else ():
@@ -256,18 +290,26 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """`GradScaler` then leaves the scale and the overflow flag to the kernel, with no sync."""
-        # Lightning refuses to clip gradients for an optimizer that says yes. Told no, it unscales
-        # and clips them first, and `GradScaler` still gets the true answer.
-        asker = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
-        if asker in ("lightning", "lightning_fabric", "pytorch_lightning"):
-            return False
-        return not self._stepper.programs.have_stateful_stages
+        """torch's protocol for fused optimizers, which spares `GradScaler` its sync.
 
-    def _attach_engine(self) -> None:
+        Told yes, the scaler sets `grad_scale` and `found_inf` on the optimizer, and leaves both to
+        the kernel. Told no, it unscales the gradients, reads the flag, and skips a bad step itself.
+        """
+        if self._stepper.programs.have_stateful_stages:
+            return False
+        # Lightning reads the same attribute, and on a yes refuses to clip, and shows its hooks
+        # scaled gradients. So a program that uses it gets the answer of torch's default optimizers.
+        if not any(map(sys.modules.__contains__, _LIGHTNING)):
+            return True
+        # Unless the scaler cannot do the work: it refuses to unscale fp16, and would not notice
+        # steps inside backward.
+        params = (param for group in self.param_groups for param in group["params"])
+        return self._backward_hooks is not None or any(x.dtype is torch.float16 for x in params)
+
+    def _attach_executor(self) -> None:
         self._stepper = Stepper(takes_sparse=self._recipe.takes_sparse)
-        self._handle = Handle(self)
-        self._backward_hooks: BackwardHooks | None = None
+        self._handle = Handle(self, self._step_from_graph)
+        self._backward_hooks = None
         self._weights_are_swapped = False
         self._corrections = Corrections()
         self._may_have_absolute_z = True
@@ -295,6 +337,11 @@ class Optimizer(torch.optim.Optimizer):
         with torch.enable_grad():
             return closure()
 
+    def _step_from_graph(self, grad_of: GradOf) -> None:
+        self._corrections.forget()  # The graph bumps the versions later, like a foreign write.
+        self._release_corrections()
+        self._take_step(grad_of)
+
     def _take_step(self, grad_of: GradOf) -> None:
         """A whole step, eager or from a compiled graph."""
         raise_pending_fault()
@@ -305,7 +352,7 @@ class Optimizer(torch.optim.Optimizer):
             )
         self._step(grad_of)
         if (scale := self.__dict__.get("grad_scale")) is not None:
-            unscale_grads((x for group in self.param_groups for x in group["params"]), scale)
+            _unscale_grads((x for group in self.param_groups for x in group["params"]), scale)
 
     def _step(self, grad_of: GradOf = own_grad, extras: Any = None) -> None:
         """Step every group. Whole-tensor stages find `extras` in their stacks meanwhile."""
@@ -324,7 +371,8 @@ class Optimizer(torch.optim.Optimizer):
         self._corrections.stepped(params_with_ecc)
 
     def _check_ready(self) -> None:
-        self._refuse_inside_ema("step() was called", "the block's end would undo it")
+        if self._weights_are_swapped:  # Asked here too, to spare each step a call.
+            self._refuse_inside_ema("step() was called", "the block's end would undo it")
         if self._may_have_absolute_z:
             self._make_z_relative()
 
@@ -372,7 +420,7 @@ class Optimizer(torch.optim.Optimizer):
                 if param.dtype is not ECC_FORMATS[group["param_ecc"]][0]:
                     self._corrections.cut_off(param, *ECC_FORMATS[group["param_ecc"]])
         if self._backward_hooks is not None:
-            self._backward_hooks._add(len(self.param_groups) - 1)
+            self._backward_hooks.add(group["params"], len(self.param_groups) - 1)
 
     def _params_with_ecc(self) -> list[Tensor]:
         return [x for group in self.param_groups if group["param_ecc"] for x in group["params"]]
@@ -393,7 +441,7 @@ class Optimizer(torch.optim.Optimizer):
         """Only a step or a switch can be sure that a checkpoint's weights have been loaded too."""
         self._may_have_absolute_z = False
         for param, state in self.state.items():
-            if state.pop(labels.ABSOLUTE_Z, None):
+            if state.pop(checkpoint.ABSOLUTE_Z, None):
                 self._write(param, "z", self._read(param, "z") - self._read(param, PARAM))
 
     def _read(self, param: Tensor, name: str) -> Tensor:
@@ -404,9 +452,22 @@ class Optimizer(torch.optim.Optimizer):
         self._release_corrections()
         formats.write(self._present_tensor(param), self.state[param], name, values)
         if name == PARAM:
-            torch._C._increment_version([param])
+            torch.autograd.graph.increment_version(param)
             self._corrections.accept([param])
 
     def _present_tensor(self, param: Tensor) -> Tensor:
         tensor = self._stepped_tensor(param)
         return param if tensor is None else tensor
+
+
+def _unscale_grads(params: Iterable[Tensor], scale: Tensor) -> None:
+    """Divide in place and without a sync, by the operator that the scaler itself would use."""
+    alike = defaultdict(list)
+    for grad in (local(param.grad) for param in params if param.grad is not None):
+        alike[grad.device, grad.dtype].append(
+            private.uncoalesced_values(grad) if grad.is_sparse else grad
+        )
+    with torch.no_grad():
+        for (device, _), grads in alike.items():
+            inverse = scale.to(device, torch.float32).reciprocal()
+            private.unscale_and_check_(grads, torch.zeros_like(inverse), inverse)

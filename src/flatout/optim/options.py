@@ -18,7 +18,36 @@ Betas = tuple[float | Tensor, float | Tensor]
 
 
 class Options(TypedDict, total=False):
-    """See the table in docs/optimizers.md. Each may also be set for one group."""
+    """The keywords that every optimizer takes. Each may also be set for one group.
+
+    Attributes:
+        maximize: Ascend.
+        warmup_steps: Step t multiplies lr by t / max(t, `warmup_steps` + 1).
+        max_grad_norm: Clip as `clip_grad_norm_` does, over all groups that set it, with no sync.
+        gradient_clipping: A name in `rules.CLIPPINGS`, or a rule, to run before the class's rule.
+        update_clipping: The same, to run after it.
+        caution: Zero the update where its sign is not the gradient's, and scale up the rest
+            (arXiv 2411.16085).
+        cautious_weight_decay: Decay only where the weight and the update have the same sign.
+        mars: g ← g + γ·β1/(1 − β1)·(g − the last g) (arXiv 2411.10438). For the paper's clip, add
+            `gradient_clipping="l2"`.
+        mars_gamma: γ, by default 0.0025.
+        palm: β2 = 1 − t^−`beta2_scale`, for rules that average g² (arXiv 2204.02311).
+        beta2_scale: By default 0.8.
+        ema_decay: Keep a moving average of the weights, for `Optimizer.ema_weights`.
+        state_dtype: The moments' dtype: by default the parameter's, but fp32 for fp16.
+            `torch.int8` gives 8-bit codes with a scale for every 32. Where fp16 is asked for,
+            averages of squares are kept in bf16, whose range they need.
+        ecc: Keep moments as a 16-bit float and an integer correction: `"bf16+8"`, `"bf16+16"`,
+            `"fp16+8"` or `"fp16+16"`. It overrides `state_dtype`.
+        param_ecc: The same for the weights, which the constructor converts to 16 bits. Weights
+            that are loaded later start with no correction. Those written through `.data`, before
+            every step, or between compiled steps keep the old one: at most half their last place.
+        stochastic_rounding: Round at random when writing bf16, corrections and 8-bit codes, as is
+            the default. fp16 always rounds to nearest.
+        seed: The rounding noise is a hash of this (0), the parameter's position, the step and the
+            element. So replicas, shards and resumed runs round alike, with no generator.
+    """
 
     maximize: bool
     warmup_steps: int
@@ -121,8 +150,9 @@ class Recipe:
     like_torch: bool = False
 
     def extended(self, declared: dict[str, Any]) -> Self:
-        merged = declared.keys() & {"keywords", "extras", "fixed"}
-        return replace(self, **declared | {x: {**getattr(self, x), **declared[x]} for x in merged})
+        for name in declared.keys() & {"keywords", "extras", "fixed"}:
+            declared = {**declared, name: {**getattr(self, name), **declared[name]}}
+        return replace(self, **declared)
 
     def settings(
         self, owner: str, options: Mapping[str, Any], named: Mapping[str, Any]

@@ -1,4 +1,8 @@
-"""HeavyBall's first-order and schedule-free optimizers. `**flags` are its common flags."""
+"""HeavyBall's first-order and schedule-free optimizers.
+
+Arguments and defaults are HeavyBall's, and `**flags` are its common flags. The classes of the same
+names in `flatout.optim` give the maths, and docs/migration.md how these depart from them.
+"""
 
 from typing import Any
 
@@ -7,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 
 from flatout.compat.heavyball.base import HeavyBall
 from flatout.optim import Optimizer, modern, rules
-from flatout.optim.modes import ScheduleFreeModes, SwappingModes
+from flatout.optim.modern import ScheduleFreeModes, SwappingModes
 from flatout.optim.options import Betas, check_hyper
 from flatout.optim.rules import Step, Value
 from flatout.optim.rules.descent import decay_unless_decoupled
@@ -193,6 +197,7 @@ class SFAdamW(
     rule=modern.schedule_free_direction,
     apply=rules.schedule_free,
     conventions=_UNCLIPPED,
+    fixed={"train_mode": True},
 ):
     """Schedule-free AdamW. Call `eval()` to get the averaged weights."""
 
@@ -210,12 +215,17 @@ class SFAdamW(
         **flags: Any,
     ) -> None:
         flags |= {"cautious_weight_decay": cautious_weight_decay, "warmup_steps": warmup_steps}
-        own = {"r": r, "weight_lr_power": weight_lr_power, "train_mode": True}
+        own = {"r": r, "weight_lr_power": weight_lr_power}
         self._build(params, flags, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, **own)
 
 
 class MSAMLaProp(
-    SwappingModes, _AdamLike, rule=rules.laprop, apply=rules.momentum_sam, conventions=_UNCLIPPED
+    SwappingModes,
+    _AdamLike,
+    rule=rules.laprop,
+    apply=rules.momentum_sam,
+    conventions=_UNCLIPPED,
+    fixed={"train_mode": True},
 ):
     """LaProp with gradients taken along its momentum. Call `eval()` to remove that offset."""
 
@@ -235,12 +245,7 @@ class MSAMLaProp(
         **flags: Any,
     ) -> None:
         flags |= {"cautious_weight_decay": cautious_weight_decay, "warmup_steps": warmup_steps}
-        own = {
-            "r": r,
-            "weight_lr_power": weight_lr_power,
-            "sam_step_size": sam_step_size,
-            "train_mode": True,
-        }
+        own = {"r": r, "weight_lr_power": weight_lr_power, "sam_step_size": sam_step_size}
         self._build(params, flags, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, **own)
 
 

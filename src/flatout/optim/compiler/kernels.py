@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from flatout.optim.executor import batch, formats, noise, table
+from flatout.optim.compiler import table
+from flatout.optim.executor import formats, noise
 from flatout.runtime.kernel_helpers import INTERPRETING, narrow
 
 LIVE_LENGTH = tl.constexpr(table.Column.LIVE_LENGTH.value)
@@ -22,7 +23,7 @@ ADDRESS_BITS = tl.constexpr(table.Column.ADDRESS_BITS.value)
 SEED = tl.constexpr(table.Column.SEED.value)
 WHOLE_LENGTH = tl.constexpr(table.Column.WHOLE_LENGTH.value)
 FIRST_ELEMENT = tl.constexpr(table.Column.FIRST_ELEMENT.value)
-NO_GRADIENT = tl.constexpr(batch.NO_GRADIENT)
+NO_GRADIENT = tl.constexpr(table.NO_GRADIENT)
 SCALE_SPAN = tl.constexpr(formats.SCALE_SPAN)
 STEP_STRIDE = tl.constexpr(noise.STEP_STRIDE)
 ELEMENT_STRIDE = tl.constexpr(noise.ELEMENT_STRIDE)

@@ -14,10 +14,10 @@ import torch
 from flatout.optim.compiler import graph
 from flatout.optim.compiler.graph import Node
 from flatout.optim.compiler.program import Program, Round
+from flatout.optim.compiler.table import Columns
 from flatout.optim.compiler.tracing import STEP, Slot
 from flatout.optim.executor.formats import BlockScaled, Corrected, Plain
 from flatout.optim.executor.noise import draw_multiplier
-from flatout.optim.executor.table import Columns
 
 _EXPRESSIONS = {
     "add": "{} + {}",

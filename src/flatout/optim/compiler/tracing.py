@@ -12,9 +12,9 @@ from numpy import ndarray
 from torch import Tensor
 
 from flatout.optim.compiler import graph
-from flatout.optim.compiler.graph import Node
-from flatout.optim.compiler.values import (
+from flatout.optim.compiler.graph import (
     NUMEL,
+    Node,
     Operand,
     Value,
     as_condition,
@@ -95,6 +95,7 @@ class State:
 
     @property
     def value(self) -> Value:
+        """What it held before the step, or what was last assigned to it."""
         return Value(self._slot.new)
 
     @value.setter
@@ -255,6 +256,7 @@ class Step:
 
 
 Rule = Callable[[Value, Step], Value]
+"""A function `(update, step) -> update`. It is called once, on symbolic values."""
 
 
 def trace(rule: Rule, settings: Settings, param: Tensor) -> Trace:

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
+from torch.autograd.graph import increment_version
 
 from flatout.optim.compiler.graph import Node
 from flatout.optim.compiler.program import Buffer, Program, Round
+from flatout.optim.compiler.table import NO_GRADIENT
 from flatout.optim.compiler.tracing import Call, Settings
-from flatout.optim.executor.formats import PARAM, StateDict
-from flatout.optim.executor.layout import Strides, has_strides, with_strides
+from flatout.optim.executor.formats import PARAM, StateDict, Strides, has_strides, with_strides
 from flatout.optim.executor.reference import ReferenceRunner
 from flatout.optim.executor.runner import Gradients, Operands, Runner, Scalar
 from flatout.optim.executor.shards import (
@@ -31,171 +31,28 @@ from flatout.optim.executor.stages import Stack
 from flatout.optim.executor.watch import watch_tensor
 from flatout.runtime.backend import use_kernel
 from flatout.runtime.precision import wide_dtype
+from flatout.runtime.private import lie_at, local_shard, tensor_guard
 
 GradOf = Callable[[Tensor], Tensor | None]
+# A run yields the name of a total with its own terms, and is sent the sum of everyone's.
+Run = Generator[tuple[tuple[str, str], Tensor], Tensor, None]
 
-NO_GRADIENT = -1  # An empty tensor's address may be 0.
+
 _FEW = 128  # For up to so many tensors, a look at each one's layout costs less than a launch.
 
 own_grad: GradOf = operator.attrgetter("grad")
 _address = Tensor.data_ptr
-# Twice as fast as asking each tensor, but only builds with CUDA have it.
-_compare_addresses = getattr(torch._C, "_tensors_data_ptrs_at_indices_equal", None)
-_shard = operator.attrgetter("_local_tensor")
 
 
 @dataclass(frozen=True)
 class Member:
+    """One of a batch's parameters."""
+
     param: Tensor
     tensor: Tensor  # What is stepped: the parameter, or a stand-in for it.
     state: StateDict
     strides: Strides
     seed: int
-
-
-class GradientGatherer:
-    """Finds a batch's gradients, and checks that its tensors are still where they were.
-
-    For small tensors this check is most of a step's cost, so each part of it is one loop in C.
-    """
-
-    def __init__(
-        self, members: Sequence[Member], program: Program, grad_dtype: torch.dtype
-    ) -> None:
-        self._members = members
-        self._params = [member.param for member in members]
-        self._tensors = [member.tensor for member in members]
-        self._rows = list(range(len(members)))
-        self._is_sharded = is_sharded(self._tensors[0])
-        self._needs_all = bool(program.stages)
-        self._grad_dtype = grad_dtype
-        self._addresses = list(map(_address, self._shards()))
-        self._layouts = list(map(_layout, self._shards()))
-        self._reorderable = _reorderable(self._shards(), program)
-        self._layout_guard = _guard_of(self._reorderable)
-        keys = [key for key in program.keys if key != PARAM]
-        keys += (slot.name for slot in program.scalar_slots)
-        # Code that offloads state by freeing its storage frees all of it, so one member's will do.
-        self._sentinels = [
-            local(member.state[key])
-            for member in members
-            for key in keys
-            if not watch_tensor(local(member.state[key])) or member is members[0]
-        ]
-        self._sentinel_addresses = list(map(_address, self._sentinels))
-        # torch holds a gradient to its parameter's shape, device and `grad_dtype`. So for these,
-        # one that is contiguous and at the old address needs no closer look.
-        self._is_regular = all(map(Tensor.is_contiguous, self._shards())) and all(
-            x.tensor is x.param and x.param.grad_dtype is grad_dtype and not grad_dtype.is_complex
-            for x in members
-        )
-        self._guard: Any = None
-        self._guarded_addresses: list[int] = []
-        self._gathered = Gradients()
-
-    def gather(self, grad_of: GradOf, *, takes_sparse: bool) -> bool:
-        """Find this step's gradients. Returns False if a member has changed."""
-        if not _lie_at(self._shards(), self._addresses, self._rows):
-            return False
-        if list(map(_address, self._sentinels)) != self._sentinel_addresses:
-            return False
-        if self._reorderable and not self._layout_guard.check(*self._reorderable):
-            return False
-        grads: list[Any] = list(map(grad_of, self._params))
-        if self._is_sharded:
-            grads = list(map(local_like, self._tensors, grads))
-        if self._guard is None:
-            return self._inspect(grads, takes_sparse)
-
-        unmoved = _lie_at(grads, self._guarded_addresses, self._rows)
-        if not (unmoved and self._is_regular and all(map(Tensor.is_contiguous, grads))):
-            # The guard compares every dtype, device, shape and stride with those last accepted.
-            if not self._guard.check(*grads):
-                return self._inspect(grads, takes_sparse)
-            if not unmoved:
-                self._guarded_addresses = list(map(_address, grads))
-        self._gathered = Gradients(grads, self._guarded_addresses, self._tensors)
-        return True
-
-    def take(self) -> Gradients:
-        """Hand over the gradients, keeping none alive."""
-        gathered, self._gathered = self._gathered, Gradients()
-        return gathered
-
-    def _shards(self) -> list[Tensor]:
-        return list(map(_shard, self._tensors)) if self._is_sharded else self._tensors
-
-    def _inspect(self, grads: list[Tensor | None], takes_sparse: bool) -> bool:
-        """Check the gradients one by one, and copy those that are laid out otherwise."""
-        arranged = list(grads)
-        for row, (shard, grad) in enumerate(zip(self._shards(), grads, strict=True)):
-            if grad is None:
-                if self._needs_all:
-                    return False
-                continue
-            if _layout(shard) != self._layouts[row] or grad.dtype is not self._grad_dtype:
-                return False
-            check_grad(shard, grad, takes_sparse=takes_sparse)
-            arranged[row] = with_strides(grad, self._members[row].strides)
-
-        addresses = [NO_GRADIENT if grad is None else grad.data_ptr() for grad in arranged]
-        stepped = [x for x, grad in zip(self._tensors, grads, strict=True) if grad is not None]
-        if len(stepped) == len(grads) and all(map(operator.is_, grads, arranged)):
-            self._guard = _guard_of(grads)
-            self._guarded_addresses = addresses
-        self._gathered = Gradients(arranged, addresses, stepped)
-        return True
-
-
-def _reorderable(shards: list[Tensor], program: Program) -> list[Tensor]:
-    """The parameters whose layout is checked on every step, besides their address.
-
-    A transpose that changes a parameter's shape cuts it off from its state, so among many, those
-    with state are checked only if they have two equal axes.
-    """
-    if len(shards) <= _FEW or len(program.slots) == 1:
-        return list(shards)
-    return [shard for shard in shards if len(set(shard.shape)) < shard.ndim]
-
-
-def _guard_of(tensors: Sequence[Tensor | None]) -> Any:
-    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-
-
-def _lie_at(tensors: list[Tensor], addresses: list[int], rows: list[int]) -> bool:
-    try:
-        if _compare_addresses is not None:
-            return _compare_addresses(tensors, addresses, rows)
-        return list(map(_address, tensors)) == addresses
-    except (TypeError, RuntimeError):  # One is `None`, or sparse.
-        return False
-
-
-def check_grad(param: Tensor, grad: Tensor, *, takes_sparse: bool) -> None:
-    if grad.layout is not torch.strided and not takes_sparse:
-        raise TypeError(
-            f"a gradient has layout {grad.layout}; it must be dense for this optimizer "
-            "(SGD and Adagrad take sparse ones)"
-        )
-    if grad.shape != param.shape or grad.device != param.device:
-        raise ValueError(
-            f"a gradient has shape {tuple(grad.shape)} on {grad.device}; "
-            f"it must be {tuple(param.shape)} on {param.device}, as its parameter is"
-        )
-    for tensor in (param, grad):
-        if type(local(tensor)).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-            raise TypeError(
-                f"a parameter or its gradient is a {type(local(tensor)).__name__}; "
-                "it must be a plain tensor or a DTensor"
-            )
-
-
-def _layout(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.dtype, tensor.shape, tensor.stride()
-
-
-# A run yields the name of a total with its own terms, and is sent the sum of everyone's.
-Run = Generator[tuple[tuple[str, str], Tensor], Tensor, None]
 
 
 class Batch:
@@ -210,14 +67,14 @@ class Batch:
     ) -> None:
         self.program = program
         self.has_stand_ins = members[0].tensor is not members[0].param
-        self._gatherer = GradientGatherer(members, program, grad_dtype)
+        self._gatherer = _Gatherer(members, program, grad_dtype)
         self._sharding = sharding_of(members[0].tensor)
         self._hypers: dict[Node, Scalar] = {}
 
         # A parameter with gaps, or in another order than its state, is stepped in a copy.
         shards = [local(member.tensor).detach() for member in members]
         walked = [with_strides(x, each.strides) for x, each in zip(shards, members, strict=True)]
-        self._mirrors = [
+        self._copies = [
             (shard, copy)
             for shard, copy, member in zip(shards, walked, members, strict=True)
             if not has_strides(shard, member.strides)
@@ -250,8 +107,8 @@ class Batch:
         if not grads.stepped:
             return
         try:
-            for shard, mirror in self._mirrors:
-                mirror.copy_(shard)
+            for shard, copy in self._copies:
+                copy.copy_(shard)
             if not self._runner.begin(grads, self._hypers):
                 return
             if self.stack is not None:
@@ -259,9 +116,9 @@ class Batch:
                 self.stack.extras = extras
                 self.stack.grads = grads.tensors  # type: ignore[assignment]
             yield from self._run_rounds()
-            for shard, mirror in self._mirrors:
-                shard.copy_(mirror)
-            torch._C._increment_version(grads.stepped)
+            for shard, copy in self._copies:
+                shard.copy_(copy)
+            increment_version(grads.stepped)
         finally:
             self._runner.end()
             if self.stack is not None:
@@ -348,3 +205,137 @@ def _runner_type(param: Tensor) -> type[Runner]:
     from flatout.optim.executor.fused import FusedRunner
 
     return FusedRunner
+
+
+class _Gatherer:
+    """Finds a batch's gradients, and checks that its tensors are still where they were.
+
+    For small tensors this check is most of a step's cost, so each part of it is one loop in C.
+    """
+
+    def __init__(
+        self, members: Sequence[Member], program: Program, grad_dtype: torch.dtype
+    ) -> None:
+        self._members = members
+        self._params = [member.param for member in members]
+        self._tensors = [member.tensor for member in members]
+        self._rows = list(range(len(members)))
+        self._is_sharded = is_sharded(self._tensors[0])
+        self._needs_all = bool(program.stages)
+        self._grad_dtype = grad_dtype
+        self._addresses = list(map(_address, self._shards()))
+        self._layouts = list(map(_layout, self._shards()))
+        self._reorderable = _reorderable(self._shards(), program)
+        self._layout_guard = tensor_guard(self._reorderable)
+        keys = [key for key in program.keys if key != PARAM]
+        keys += (slot.name for slot in program.scalar_slots)
+        # Code that offloads state by freeing its storage frees all of it, so one member's will do.
+        self._sentinels = [
+            local(member.state[key])
+            for member in members
+            for key in keys
+            if not watch_tensor(local(member.state[key])) or member is members[0]
+        ]
+        self._sentinel_addresses = list(map(_address, self._sentinels))
+        # torch holds a gradient to its parameter's shape, device and `grad_dtype`. So for these,
+        # one that is contiguous and at the old address needs no closer look.
+        self._is_regular = all(map(Tensor.is_contiguous, self._shards())) and all(
+            x.tensor is x.param and x.param.grad_dtype is grad_dtype and not grad_dtype.is_complex
+            for x in members
+        )
+        self._guard: Callable[..., bool] | None = None
+        self._guarded_addresses: list[int] = []
+        self._gathered = Gradients()
+
+    def gather(self, grad_of: GradOf, *, takes_sparse: bool) -> bool:
+        """Find this step's gradients. Returns False if a member has changed."""
+        try:
+            if not lie_at(self._shards(), self._addresses, self._rows):
+                return False
+        except (TypeError, RuntimeError):  # One has lost its memory.
+            return False
+        if list(map(_address, self._sentinels)) != self._sentinel_addresses:
+            return False
+        if self._reorderable and not self._layout_guard(*self._reorderable):
+            return False
+        grads: list[Any] = list(map(grad_of, self._params))
+        if self._is_sharded:
+            grads = list(map(local_like, self._tensors, grads))
+        if self._guard is None:
+            return self._inspect(grads, takes_sparse)
+
+        try:
+            unmoved = lie_at(grads, self._guarded_addresses, self._rows)
+        except (TypeError, RuntimeError):  # One is `None`, or sparse.
+            unmoved = False
+        if not (unmoved and self._is_regular and all(map(Tensor.is_contiguous, grads))):
+            # The guard compares every dtype, device, shape and stride with those last accepted.
+            if not self._guard(*grads):
+                return self._inspect(grads, takes_sparse)
+            if not unmoved:
+                self._guarded_addresses = list(map(_address, grads))
+        self._gathered = Gradients(grads, self._guarded_addresses, self._tensors)
+        return True
+
+    def take(self) -> Gradients:
+        """Hand over the gradients, keeping none alive."""
+        gathered, self._gathered = self._gathered, Gradients()
+        return gathered
+
+    def _shards(self) -> list[Tensor]:
+        return list(map(local_shard, self._tensors)) if self._is_sharded else self._tensors
+
+    def _inspect(self, grads: list[Tensor | None], takes_sparse: bool) -> bool:
+        """Check the gradients one by one, and copy those that are laid out otherwise."""
+        arranged = list(grads)
+        for row, (shard, grad) in enumerate(zip(self._shards(), grads, strict=True)):
+            if grad is None:
+                if self._needs_all:
+                    return False
+                continue
+            if _layout(shard) != self._layouts[row] or grad.dtype is not self._grad_dtype:
+                return False
+            check_grad(shard, grad, takes_sparse=takes_sparse)
+            arranged[row] = with_strides(grad, self._members[row].strides)
+
+        addresses = [NO_GRADIENT if grad is None else grad.data_ptr() for grad in arranged]
+        stepped = [x for x, grad in zip(self._tensors, grads, strict=True) if grad is not None]
+        if len(stepped) == len(grads) and all(map(operator.is_, grads, arranged)):
+            self._guard = tensor_guard(grads)
+            self._guarded_addresses = addresses
+        self._gathered = Gradients(arranged, addresses, stepped)
+        return True
+
+
+def _reorderable(shards: list[Tensor], program: Program) -> list[Tensor]:
+    """The parameters whose layout is checked on every step, besides their address.
+
+    A transpose that changes a parameter's shape cuts it off from its state, so among many, those
+    with state are checked only if they have two equal axes.
+    """
+    if len(shards) <= _FEW or len(program.slots) == 1:
+        return list(shards)
+    return [shard for shard in shards if len(set(shard.shape)) < shard.ndim]
+
+
+def check_grad(param: Tensor, grad: Tensor, *, takes_sparse: bool) -> None:
+    if grad.layout is not torch.strided and not takes_sparse:
+        raise TypeError(
+            f"a gradient has layout {grad.layout}; it must be dense for this optimizer "
+            "(SGD and Adagrad take sparse ones)"
+        )
+    if grad.shape != param.shape or grad.device != param.device:
+        raise ValueError(
+            f"a gradient has shape {tuple(grad.shape)} on {grad.device}; "
+            f"it must be {tuple(param.shape)} on {param.device}, as its parameter is"
+        )
+    for tensor in (param, grad):
+        if type(local(tensor)).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            raise TypeError(
+                f"a parameter or its gradient is a {type(local(tensor)).__name__}; "
+                "it must be a plain tensor or a DTensor"
+            )
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.shape, tensor.stride()

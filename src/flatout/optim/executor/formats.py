@@ -1,6 +1,7 @@
-"""How parameters and state are stored, with the PyTorch code that reads and writes each format.
+"""How parameters and state are stored: their formats, and the order of their elements.
 
-The functions here take flat tensors. `kernels` has their twins.
+A format's `encode` and `decode` take flat tensors. `compiler.kernels` has their twins. A parameter
+is walked in one order, which its state and its gradient must share.
 """
 
 from __future__ import annotations
@@ -13,13 +14,14 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from flatout.optim.executor.layout import flat
 from flatout.optim.executor.noise import top_bits
 from flatout.optim.executor.shards import local
 from flatout.runtime.checks import FLOATS, check_choice
 from flatout.runtime.precision import working_dtype
 
 Kind = Literal["mean", "square", "weights", "scalar"]
+StateDict = dict[str, Any]
+Strides = tuple[int, ...]
 
 ECC_FORMATS = {
     "bf16+8": (torch.bfloat16, torch.int8),
@@ -27,6 +29,7 @@ ECC_FORMATS = {
     "fp16+8": (torch.float16, torch.int8),
     "fp16+16": (torch.float16, torch.int16),
 }
+PARAM = "param"  # The name under which the parameter itself is read and written.
 SCALE_SPAN = 32  # How many 8-bit codes share a scale.
 CORRECTION, SCALE = "_correction", "_scale"
 
@@ -213,11 +216,6 @@ def found_format(state: Mapping[str, Any], name: str) -> Format:
     return Plain(dtype.to_real())
 
 
-StateDict = dict[str, Any]
-
-PARAM = "param"  # The name under which the parameter itself is read and written.
-
-
 def read(param: Tensor, state: StateDict, name: str) -> Tensor:
     """The values of the parameter or a piece of its state, in a new full-precision tensor."""
     held, param = _local_tensors(param, state), local(param)
@@ -250,3 +248,41 @@ def encode_into(storage: Format, targets: Sequence[Tensor], values: Tensor) -> N
     storage.encode(list(map(flat, row_major)), values.reshape(-1), None)
     for target, encoded in zip(targets, row_major, strict=True):
         target.copy_(encoded)
+
+
+def walking_strides(param: Tensor, *, row_major: bool) -> Strides:
+    """Gapless strides, with the dimensions in the parameter's own order unless `row_major`."""
+    order = list(range(param.ndim))
+    if not (row_major or param.is_contiguous()):
+        order.sort(key=param.stride, reverse=True)
+    strides, covered = [0] * param.ndim, 1
+    for dim in reversed(order):
+        strides[dim] = covered
+        covered *= max(param.shape[dim], 1)
+    return tuple(strides)
+
+
+def has_strides(tensor: Tensor, strides: Strides) -> bool:
+    """Whether `tensor` holds its plain values in that order."""
+    if tensor.layout is not torch.strided or tensor.is_conj() or tensor.is_neg():
+        return False
+    actual = tensor.stride()
+    return actual == strides or all(
+        size == 1 or own == wanted
+        for size, own, wanted in zip(tensor.shape, actual, strides, strict=True)
+    )
+
+
+def with_strides(tensor: Tensor, strides: Strides) -> Tensor:
+    """`tensor`, or a copy if it is not laid out so."""
+    if tensor.layout is not torch.strided:
+        tensor = tensor.to_dense()
+    if has_strides(tensor, strides):
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def flat(tensor: Tensor) -> Tensor:
+    """A gapless tensor's real numbers, in memory order."""
+    elements = tensor.detach().as_strided((tensor.numel(),), (1,))
+    return torch.view_as_real(elements).view(-1) if tensor.is_complex() else elements

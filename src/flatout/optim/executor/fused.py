@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import linecache
 import struct
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -16,9 +16,9 @@ from flatout.optim.compiler import kernels
 from flatout.optim.compiler.graph import Node
 from flatout.optim.compiler.program import Buffer, Program
 from flatout.optim.compiler.source import given_scalars, pass_source, scalar_source, writer_source
+from flatout.optim.compiler.table import Column, Columns, lanes_for
 from flatout.optim.executor.runner import Gradients, Operands, Scalar
-from flatout.optim.executor.table import Column, Columns, fill_table
-from flatout.optim.executor.tiles import lanes_for
+from flatout.runtime.cache import cached
 from flatout.runtime.device import is_capturing
 from flatout.runtime.integers import ceil_div
 from flatout.runtime.launch import Launch
@@ -39,10 +39,10 @@ class FusedRunner:
         self._given = [given_scalars(current) for current in program.rounds]
         self._launches: dict[Hashable, Any] = {}
 
-        self._table = upload(fill_table(self._columns, operands), device)
+        self._table = upload(_fill_table(self._columns, operands), device)
         self._doubles = self._table.view(torch.float64)
         # The tensor that each block belongs to: the last that starts at or before it.
-        self._owners = torch.searchsorted(
+        self._row_of_block = torch.searchsorted(
             self._table[1:, Column.FIRST_BLOCK].contiguous(),
             torch.arange(self._blocks, device=device),
             right=True,
@@ -113,7 +113,7 @@ class FusedRunner:
             self._launches[key] = Launch(
                 _define(source, "optimizer_pass"), (self._blocks,), num_warps=self._tile.warps
             )
-        self._launches[key].run((self._table, self._owners, self._partials, *stacks))
+        self._launches[key].run((self._table, self._row_of_block, self._partials, *stacks))
 
     def local_sums(self, index: int) -> Tensor:
         shape = (len(self._operands.lengths), len(self._program.rounds[index].sums))
@@ -134,6 +134,25 @@ class FusedRunner:
         self._collected = None
 
 
+def _fill_table(columns: Columns, operands: Operands) -> Tensor:
+    lengths = numpy.array(operands.lengths, dtype=numpy.int64)
+    blocks = -(-lengths // columns.tile.block)
+    table = numpy.zeros((len(lengths), columns.width), dtype=numpy.int64)
+    table[:, Column.LENGTH] = lengths
+    table[:, Column.FIRST_BLOCK] = blocks.cumsum() - blocks
+    table[:, Column.STACK_OFFSET] = lengths.cumsum() - lengths
+    table[:, Column.WHOLE_LENGTH] = operands.whole_lengths
+    table[:, Column.FIRST_ELEMENT] = operands.first_elements
+    table[:, Column.SEED] = operands.seeds
+    for key, column in (columns.addresses | columns.scalar_addresses).items():
+        table[:, column] = [tensor.data_ptr() for tensor in operands.stored[key]]
+    for column in columns.addresses.values():
+        table[:, Column.ADDRESS_BITS] |= table[:, column]
+    for node, column in columns.measures.items():
+        table.view(numpy.float64)[:, column] = operands.measures[node]
+    return torch.from_numpy(table)
+
+
 def upload(words: Tensor, device: torch.device) -> Tensor:
     """A copy of int64 `words` on the device. CUDA queues up to 64 KB without waiting for it."""
     if is_capturing(device):
@@ -151,7 +170,7 @@ def upload_as_arguments(words: Tensor, device: torch.device) -> Tensor:
     return target[: words.numel()].view(words.shape)
 
 
-@functools.lru_cache(maxsize=512)
+@cached
 def _define(source: str, name: str) -> Any:
     """The kernel `name` of generated source, which sees everything in `kernels`."""
     filename = f"<flatout {hashlib.sha256(source.encode()).hexdigest()[:16]}>"

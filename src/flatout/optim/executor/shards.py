@@ -10,6 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from flatout.runtime.collectives import Ranks
+from flatout.runtime.private import is_flattened_by_fsdp1, local_shard, shard_corner
+
 
 def is_sharded(tensor: object) -> bool:
     """Whether `tensor` is a DTensor. None can exist before its slow-loading module is imported."""
@@ -19,13 +22,12 @@ def is_sharded(tensor: object) -> bool:
 
 def is_fsdp1_piece(param: Tensor) -> bool:
     """Whether `param` may be a flat piece of a tensor, with nothing to say where the rest is."""
-    flattened = getattr(param, "_fsdp_flattened", False) or hasattr(param, "_is_flat_param")
-    return flattened and dist.is_initialized() and dist.get_world_size() > 1
+    return is_flattened_by_fsdp1(param) and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def local(tensor: Any) -> Any:
     """This rank's part of a DTensor. Anything else is returned as it is."""
-    return tensor._local_tensor if is_sharded(tensor) else tensor
+    return local_shard(tensor) if is_sharded(tensor) else tensor
 
 
 def whole(tensor: Any) -> Any:
@@ -87,22 +89,18 @@ def sharding_of(param: Any) -> Hashable:
 
 
 def add_over_shards(sharding: Any, sums: Tensor) -> None:
+    """Add the other shards' `sums`, in place."""
     mesh, dims = sharding
-    # Offloaded shards are summed on the CPU, from where NCCL takes nothing.
-    sent = sums if sums.device.type == mesh.device_type else sums.to(mesh.device_type)
+    total = sums
     for dim in dims:
-        dist.all_reduce(sent, group=mesh.get_group(dim))
-    if sent is not sums:
-        sums.copy_(sent)
+        total = Ranks(mesh.get_group(dim)).sum(total)
+    if total is not sums:  # Offloaded shards lie on the CPU, and were sent as a copy.
+        sums.copy_(total)
 
 
 def first_element(param: Any) -> int:
     """Where this rank's shard starts among the whole tensor's elements, in row-major order."""
     if not is_sharded(param):
         return 0
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
-    _, corner = compute_local_shape_and_global_offset(
-        param.shape, param.device_mesh, param.placements
-    )
+    corner = shard_corner(param)
     return sum(at * torch.Size(param.shape[dim + 1 :]).numel() for dim, at in enumerate(corner))

@@ -13,11 +13,14 @@ from flatout.optim.executor.formats import (
     SCALE,
     Part,
     StateDict,
+    Strides,
     encode_into,
     found_format,
+    has_strides,
     read,
+    walking_strides,
+    with_strides,
 )
-from flatout.optim.executor.layout import Strides, has_strides, walking_strides, with_strides
 from flatout.optim.executor.shards import is_sharded, local, spread_like, whole
 from flatout.runtime.device import is_capturing
 from flatout.runtime.integers import ceil_div

@@ -10,8 +10,9 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
+
+from flatout.runtime.private import without_torch_function
 
 
 def _counted(method: Callable[..., Any]) -> Any:
@@ -27,7 +28,7 @@ class StateTensor(Tensor):
 
     edits: ClassVar[int] = 0  # Of all of them. A plan holds for as long as this stands still.
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = without_torch_function
     __setattr__ = _counted(Tensor.__setattr__)
     set_ = _counted(Tensor.set_)
     resize_ = _counted(Tensor.resize_)

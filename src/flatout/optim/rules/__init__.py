@@ -7,10 +7,12 @@ once, and runs it as a fused kernel on a GPU and as PyTorch calls elsewhere.
         return rules.sign(step.average("exp_avg", update, step.hyper("beta")))
 
     optimizer = optim.Optimizer(params, signum, lr=1e-4, beta=0.9)
+
+The built-in rules read `betas`, `eps` and so on from the group, and follow torch's conventions. In
+a group with `debiased=True` they store unbiased averages, and eps is a floor, as in `LaProp`.
 """
 
-from flatout.optim.compiler.tracing import Rule, State, Step
-from flatout.optim.compiler.values import (
+from flatout.optim.compiler.graph import (
     Value,
     clamp,
     exp,
@@ -27,6 +29,7 @@ from flatout.optim.compiler.values import (
     tanh,
     where,
 )
+from flatout.optim.compiler.tracing import Rule, State, Step
 from flatout.optim.rules.clipping import CLIPPINGS
 from flatout.optim.rules.compose import branch, chain, identity, route, using
 from flatout.optim.rules.descent import (

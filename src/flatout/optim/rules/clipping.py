@@ -4,8 +4,7 @@ import math
 from collections.abc import Mapping
 from types import MappingProxyType
 
-from flatout.optim.compiler.tracing import Rule, Step
-from flatout.optim.compiler.values import (
+from flatout.optim.compiler.graph import (
     Value,
     clamp,
     log,
@@ -18,6 +17,7 @@ from flatout.optim.compiler.values import (
     tanh,
     where,
 )
+from flatout.optim.compiler.tracing import Rule, Step
 
 
 def _l2(x: Value, step: Step) -> Value:
@@ -77,3 +77,14 @@ CLIPPINGS: Mapping[str, Rule] = MappingProxyType(
         "softsign": _softsign,
     }
 )
+"""The rules that `gradient_clipping` and `update_clipping` take by name.
+
+| Name | Result |
+|---|---|
+| `"l2"`, `"rms"` | x / max(1, its norm or root mean square), for each tensor |
+| `"global_l2"`, `"global_rms"` | The same, over the group |
+| `"l2_normalize"`, `"rms_normalize"` | x at norm, or root mean square, 1 |
+| `"trust_region"` | 1.5·(0.9·tanh y + 0.1·sign y·ln(1 + abs y)) within ±2, for y = x / 1.5 |
+| `"mu_law"`, `"a_law"` | The telephone companding laws, with μ = 127 and A = 87.6 |
+| `"softsign"` | 2x / (1 + abs x) |
+"""

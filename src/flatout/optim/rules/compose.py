@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from flatout.optim.compiler.graph import Value
 from flatout.optim.compiler.tracing import Rule, Step, overrides_of
-from flatout.optim.compiler.values import Value
 
 Route = tuple[Callable[[Tensor], bool], Rule]
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from flatout.optim.compiler.graph import Value, maximum, norm, signbit, where
 from flatout.optim.compiler.tracing import State, Step, rounded_to_nearest
-from flatout.optim.compiler.values import Value, maximum, norm, signbit, where
 
 
 def descend(update: Value, step: Step) -> Value:

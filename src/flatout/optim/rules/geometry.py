@@ -1,7 +1,7 @@
 """Rules that turn or resize a whole tensor's update. Each needs sums, and so a further pass."""
 
+from flatout.optim.compiler.graph import Value, maximum, norm, sign, sqrt, sum_of, where
 from flatout.optim.compiler.tracing import Step
-from flatout.optim.compiler.values import Value, maximum, norm, sign, sqrt, sum_of, where
 from flatout.optim.rules.moments import adam, is_first_step, sit_out
 
 _LEAST_GRAFTED_NORM = 1e-6

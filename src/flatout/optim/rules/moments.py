@@ -6,8 +6,7 @@ By default they store raw averages and add eps to the root, as `torch.optim` doe
 
 import math
 
-from flatout.optim.compiler.tracing import Step
-from flatout.optim.compiler.values import (
+from flatout.optim.compiler.graph import (
     Value,
     clamp,
     exp,
@@ -18,6 +17,7 @@ from flatout.optim.compiler.values import (
     sqrt,
     where,
 )
+from flatout.optim.compiler.tracing import Step
 
 _SLOW_LIMIT = 3  # For gradients of a steady size, a mean is at most one root mean square.
 

@@ -2,8 +2,8 @@
 
 import torch
 
+from flatout.optim.compiler.graph import Value, maximum, minimum, signbit, sqrt, sum_of, where
 from flatout.optim.compiler.tracing import Step, final_param
-from flatout.optim.compiler.values import Value, maximum, minimum, signbit, sqrt, sum_of, where
 from flatout.optim.rules.moments import nan_unless_finite
 
 

@@ -8,9 +8,14 @@ import torch
 
 from flatout.bench.case import Case
 from flatout.bench.suites.optimizer import matrix
-from flatout.bench.suites.optimizer.contest import LIBRARIES, Peers, Problem
 from flatout.bench.suites.optimizer.elementwise import STATE_COUNTS, has_contenders, step_case
-from flatout.bench.suites.optimizer.workloads import parse_shape, workload_shapes
+from flatout.bench.suites.optimizer.workloads import (
+    LIBRARIES,
+    Peers,
+    Scenario,
+    parse_shape,
+    workload_shapes,
+)
 from flatout.runtime.checks import check_choice
 
 Names = list[str] | None
@@ -35,8 +40,8 @@ def headline(device: torch.device, *, small: bool, quick: bool) -> Iterator[Case
     peers = Peers(("flatout", "torch"), fused=True)
     rows = [("square", "fp32"), ("square", "bf16"), ("lora", "fp32")]
     for workload, dtype in rows[2:] if quick else rows:
-        problem = Problem("AdamW", workload_shapes(workload, small), _DTYPES[dtype])
-        yield step_case(f"adamw/{workload} {dtype}", problem, peers, device)
+        scenario = Scenario("AdamW", workload_shapes(workload, small), _DTYPES[dtype])
+        yield step_case(f"adamw/{workload} {dtype}", scenario, peers, device)
 
 
 def cases(
@@ -81,35 +86,35 @@ def cases(
         for title, shapes in sets.items():
             for label in dict.fromkeys(labels):
                 heading = f"{name.lower()}/{title} {label}"
-                problem = Problem(name, shapes, _DTYPES[label])
+                scenario = Scenario(name, shapes, _DTYPES[label])
                 if name in STATE_COUNTS:
-                    yield step_case(heading, problem, peers, device)
+                    yield step_case(heading, scenario, peers, device)
                 else:
-                    yield matrix.matrix_case(heading, problem, peers, update_precond, device)
+                    yield matrix.matrix_case(heading, scenario, peers, update_precond, device)
 
 
 def _survey(peers: Peers, device: torch.device, small: bool) -> Iterator[Case]:
     """Every rule and storage format, and AdamW in the settings where the host or a norm counts."""
 
-    def adamw(workload: str, dtype: str = "fp32") -> Problem:
-        return Problem("AdamW", workload_shapes(workload, small), _DTYPES[dtype])
+    def adamw(workload: str, dtype: str = "fp32") -> Scenario:
+        return Scenario("AdamW", workload_shapes(workload, small), _DTYPES[dtype])
 
     large = [(workload, dtype) for workload in ("square", "gpt2") for dtype in ("fp32", "bf16")]
-    problems = {f"adamw/{workload} {dtype}": adamw(workload, dtype) for workload, dtype in large}
-    problems |= {
+    scenarios = {f"adamw/{workload} {dtype}": adamw(workload, dtype) for workload, dtype in large}
+    scenarios |= {
         "adamw/lora fp32": adamw("lora"),
         "adamw/lora fp32, fresh gradients": replace(adamw("lora"), fresh_grads=True),
         "adamw/gpt2 fp32, max_grad_norm": replace(adamw("gpt2"), options={"max_grad_norm": 1.0}),
     }
     for title, (dtype, options) in _STORAGE.items():
         for workload in ("square", "gpt2"):
-            problem = replace(adamw(workload), dtype=dtype, options=options)
-            problems[f"adamw storage/{workload}, {title}"] = problem
+            scenario = replace(adamw(workload), dtype=dtype, options=options)
+            scenarios[f"adamw storage/{workload}, {title}"] = scenario
     for name in sorted(STATE_COUNTS.keys() - {"AdamW"}):
         for workload, label in large[:1] if small else large:
-            problem = replace(adamw(workload, label), optimizer=name)
-            problems[f"optimizer rules/{name} {workload} {label}"] = problem
+            scenario = replace(adamw(workload, label), optimizer=name)
+            scenarios[f"optimizer rules/{name} {workload} {label}"] = scenario
 
-    for title, problem in problems.items():
-        if has_contenders(problem, peers, device):
-            yield step_case(title, problem, peers, device)
+    for title, scenario in scenarios.items():
+        if has_contenders(scenario, peers, device):
+            yield step_case(title, scenario, peers, device)

@@ -14,11 +14,18 @@ from torch import Tensor
 
 from flatout import optim
 from flatout.bench.case import Candidate, Case, Work
-from flatout.bench.suites.optimizer.contest import Make, Peers, Problem, make_heavyball, updates
-from flatout.bench.suites.optimizer.workloads import make_inputs
+from flatout.bench.suites.optimizer.workloads import (
+    Make,
+    Peers,
+    Scenario,
+    make_heavyball,
+    make_inputs,
+    updates,
+)
 from flatout.compat import heavyball as compat
 from flatout.optim.executor.formats import ECC_FORMATS, SCALE_SPAN
 from flatout.runtime.backend import backend
+from flatout.runtime.private import foreach_abs_, foreach_mul_, set_grad
 
 # How many tensors of the parameter's size each optimizer keeps.
 STATE_COUNTS = {
@@ -29,7 +36,6 @@ STATE_COUNTS = {
 }
 _FUSED_IN_TORCH = ("SGD", "Adam", "AdamW")
 _CHECKED_STEPS = 3
-_set_grad = vars(torch._C.TensorBase)["grad"].__set__
 # Large beside the parameters, so that an update stands clear of their rounding in 16 bits.
 _COMMON = {"lr": 0.02, "weight_decay": 0.01}
 # For the same end, HyperBall needs another rate as its own is relative to the parameters, and ADOPT
@@ -37,20 +43,20 @@ _COMMON = {"lr": 0.02, "weight_decay": 0.01}
 _OWN_SETTINGS = {"SGD": {"momentum": 0.9}, "HyperBallAdamW": {"lr": 0.5}, "ADOPT": {"lr": 0.1}}
 
 
-def step_case(name: str, problem: Problem, peers: Peers, device: torch.device) -> Case:
-    count = sum(map(math.prod, problem.shapes))
-    candidates = dict(_candidates(problem, peers, device))
+def step_case(name: str, scenario: Scenario, peers: Peers, device: torch.device) -> Case:
+    count = sum(map(math.prod, scenario.shapes))
+    candidates = dict(_candidates(scenario, peers, device))
     if not candidates:
         raise ValueError(
-            f"library is {list(peers.libraries)}; none of them has {problem.optimizer}"
+            f"library is {list(peers.libraries)}; none of them has {scenario.optimizer}"
         )
     return Case(
         name=name,
-        inputs=partial(make_inputs, problem.shapes, problem.dtype, device),
+        inputs=partial(make_inputs, scenario.shapes, scenario.dtype, device),
         candidates=candidates,
-        reference=partial(_trajectory, partial(_oracle, problem)),
-        tolerance=_tolerance(problem),
-        bytes=round(count * _bytes_per_parameter(problem)),
+        reference=partial(_trajectory, partial(_oracle, scenario)),
+        tolerance=_tolerance(scenario),
+        bytes=round(count * _bytes_per_parameter(scenario)),
         stateful=True,
         checked_calls=_CHECKED_STEPS,
         observe=updates,
@@ -58,27 +64,29 @@ def step_case(name: str, problem: Problem, peers: Peers, device: torch.device) -
     )
 
 
-def has_contenders(problem: Problem, peers: Peers, device: torch.device) -> bool:
-    return any(_candidates(problem, peers, device))
+def has_contenders(scenario: Scenario, peers: Peers, device: torch.device) -> bool:
+    return any(_candidates(scenario, peers, device))
 
 
 def _candidates(
-    problem: Problem, peers: Peers, device: torch.device
+    scenario: Scenario, peers: Peers, device: torch.device
 ) -> Iterator[tuple[str, Candidate]]:
     def candidate(make: Make, **traits: Any) -> Candidate:
-        return Candidate(partial(_stepper, make, problem.fresh_grads), setup=True, **traits)
+        return Candidate(partial(_stepper, make, scenario.fresh_grads), setup=True, **traits)
 
-    name = problem.optimizer
-    count = sum(map(math.prod, problem.shapes))
+    name = scenario.optimizer
+    count = sum(map(math.prod, scenario.shapes))
     if "flatout" in peers.libraries:
-        make = partial(getattr(optim, name), **_settings(problem), **problem.options)
+        make = partial(getattr(optim, name), **_settings(scenario), **scenario.options)
         yield "flatout", candidate(make, ours=True)
     if "torch" in peers.libraries and hasattr(torch.optim, name):
         traits: dict[str, Any] = {
-            "reference": partial(_trajectory, partial(_torch, problem)),
-            "bytes": count * problem.dtype.itemsize * (3 + 2 * STATE_COUNTS[name]),
+            "reference": partial(_trajectory, partial(_torch, scenario)),
+            "bytes": count * scenario.dtype.itemsize * (3 + 2 * STATE_COUNTS[name]),
         }
-        if problem.dtype is torch.float16:  # Its moments are fp16 too, and small squares underflow.
+        if (
+            scenario.dtype is torch.float16
+        ):  # Its moments are fp16 too, and small squares underflow.
             traits["tolerance"] = 0.5
         can_fuse = name in _FUSED_IN_TORCH
         if can_fuse and peers.fused is not False:
@@ -87,14 +95,14 @@ def _candidates(
                 extra["capturable"] = True
             yield (
                 "torch fused",
-                candidate(partial(_torch, problem, **extra), **traits),
+                candidate(partial(_torch, scenario, **extra), **traits),
             )
         # torch's default step does its arithmetic in fp16, where eps is zero, and so makes NaNs.
-        only_fused = problem.dtype is torch.float16 if peers.fused is None else peers.fused
+        only_fused = scenario.dtype is torch.float16 if peers.fused is None else peers.fused
         if not (can_fuse and only_fused):
-            yield "torch", candidate(partial(_torch, problem), capturable=False, **traits)
-    if "heavyball" in peers.libraries and name in compat.__all__ and not problem.options:
-        settings = {**_COMMON, "lr": _settings(problem)["lr"], "consume_grad": False}
+            yield "torch", candidate(partial(_torch, scenario), capturable=False, **traits)
+    if "heavyball" in peers.libraries and name in compat.__all__ and not scenario.options:
+        settings = {**_COMMON, "lr": _settings(scenario)["lr"], "consume_grad": False}
         if name == "NAdam":  # Its coupled decay has the wrong sign.
             settings["decoupled_weight_decay"] = True
         mirror = partial(getattr(compat, name), **settings)
@@ -112,8 +120,8 @@ def _candidates(
         )
 
 
-def _settings(problem: Problem) -> dict[str, Any]:
-    return _COMMON | _OWN_SETTINGS.get(problem.optimizer, {})
+def _settings(scenario: Scenario) -> dict[str, Any]:
+    return _COMMON | _OWN_SETTINGS.get(scenario.optimizer, {})
 
 
 class _Clipped:
@@ -129,18 +137,18 @@ class _Clipped:
 
 
 def _torch(
-    problem: Problem, params: list[Tensor], *, keep_grads: bool = False, **extra: Any
+    scenario: Scenario, params: list[Tensor], *, keep_grads: bool = False, **extra: Any
 ) -> Any:
-    optimizer = getattr(torch.optim, problem.optimizer)(params, **_settings(problem), **extra)
-    limit = problem.options.get("max_grad_norm")
+    optimizer = getattr(torch.optim, scenario.optimizer)(params, **_settings(scenario), **extra)
+    limit = scenario.options.get("max_grad_norm")
     return optimizer if limit is None else _Clipped(optimizer, params, limit, keep=keep_grads)
 
 
-def _oracle(problem: Problem, params: list[Tensor]) -> Any:
+def _oracle(scenario: Scenario, params: list[Tensor]) -> Any:
     """torch's own optimizer where it has one, and otherwise the PyTorch path, both in float64."""
-    if hasattr(torch.optim, problem.optimizer):
-        return _torch(problem, params, keep_grads=True, foreach=False)
-    return getattr(optim, problem.optimizer)(params, **_settings(problem))
+    if hasattr(torch.optim, scenario.optimizer):
+        return _torch(scenario, params, keep_grads=True, foreach=False)
+    return getattr(optim, scenario.optimizer)(params, **_settings(scenario))
 
 
 def _stepper(make: Make, fresh_grads: bool, params: list[Tensor], grads: list[Tensor]) -> Work:
@@ -153,11 +161,11 @@ def _stepper(make: Make, fresh_grads: bool, params: list[Tensor], grads: list[Te
         call = next(calls)
         if 0 < call < _CHECKED_STEPS:  # A constant gradient would hide mistakes in the averages.
             for each in sets:
-                torch._foreach_abs_(each)
-                torch._foreach_mul_(each, -0.5 if call == 1 else 4.0)
+                foreach_abs_(each)
+                foreach_mul_(each, -0.5 if call == 1 else 4.0)
         if fresh_grads or call < _CHECKED_STEPS:
             # This is timed with the step, for every library alike, so it is done as one loop in C.
-            deque(map(_set_grad, params, sets[call % len(sets)]), maxlen=0)
+            deque(map(set_grad, params, sets[call % len(sets)]), maxlen=0)
         optimizer.step()
         return params
 
@@ -170,24 +178,24 @@ def _trajectory(make: Make, params: list[Tensor], grads: list[Tensor]) -> list[T
         return [step() for _ in range(_CHECKED_STEPS)][-1]
 
 
-def _tolerance(problem: Problem) -> float:
-    if problem.options.get("state_dtype") is torch.int8:
+def _tolerance(scenario: Scenario) -> float:
+    if scenario.options.get("state_dtype") is torch.int8:
         return 6e-2
-    return 1e-4 if problem.dtype is torch.float32 and not problem.options.get("ecc") else 3e-2
+    return 1e-4 if scenario.dtype is torch.float32 and not scenario.options.get("ecc") else 3e-2
 
 
-def _bytes_per_parameter(problem: Problem) -> float:
+def _bytes_per_parameter(scenario: Scenario) -> float:
     """The gradient read, and the parameter and its state read and written."""
-    options, size = problem.options, problem.dtype.itemsize
+    options, size = scenario.options, scenario.dtype.itemsize
 
     def ecc_size(name: str) -> int:
         return sum(dtype.itemsize for dtype in ECC_FORMATS[options[name]])
 
     weight = ecc_size("param_ecc") if "param_ecc" in options else size
-    state: float = 4 if problem.dtype is torch.float16 else size
+    state: float = 4 if scenario.dtype is torch.float16 else size
     if "ecc" in options:
         state = ecc_size("ecc")
     elif options.get("state_dtype") is torch.int8:
         state = 1 + torch.bfloat16.itemsize / SCALE_SPAN
     reads_of_grad = 2 if "max_grad_norm" in options else 1
-    return size * reads_of_grad + 2 * (weight + state * STATE_COUNTS[problem.optimizer])
+    return size * reads_of_grad + 2 * (weight + state * STATE_COUNTS[scenario.optimizer])

@@ -12,8 +12,16 @@ from torch import Tensor
 
 from flatout import optim
 from flatout.bench.case import Candidate, Case, Work
-from flatout.bench.suites.optimizer.contest import Make, Peers, Problem, make_heavyball, updates
-from flatout.bench.suites.optimizer.workloads import Shape, make_inputs, workload_shapes
+from flatout.bench.suites.optimizer.workloads import (
+    Make,
+    Peers,
+    Scenario,
+    Shape,
+    make_heavyball,
+    make_inputs,
+    updates,
+    workload_shapes,
+)
 from flatout.compat import heavyball as compat
 from flatout.optim.linalg.newton_schulz import COEFFICIENT_SETS
 from flatout.runtime.backend import backend
@@ -46,7 +54,7 @@ def survey(peers: Peers, device: torch.device, small: bool) -> Iterator[Case]:
     ):
         if name == "Muon" or {"flatout", "heavyball"} & set(peers.libraries):
             title, shapes = f"{name.lower()}/{workload} fp32", workload_shapes(workload, small)
-            yield matrix_case(title, Problem(name, shapes, torch.float32), peers, None, device)
+            yield matrix_case(title, Scenario(name, shapes, torch.float32), peers, None, device)
     if "flatout" in peers.libraries:
         for shape in (
             [(2, 32, 128)] if small else [(32, 2048, 2048), (12, 768, 3072), (64, 512, 2048)]
@@ -56,7 +64,7 @@ def survey(peers: Peers, device: torch.device, small: bool) -> Iterator[Case]:
 
 def matrix_case(
     title: str,
-    problem: Problem,
+    problem: Scenario,
     peers: Peers,
     update_precond: bool | None,
     device: torch.device,
