@@ -2,10 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: bench test test-oldest test-newest lint docs
+.PHONY: bench check test test-oldest test-newest lint docs figures tables
 
 bench: $(VENV)/.installed
 	$(BIN)/flatout bench $(ARGS)
+
+check: lint
+	$(BIN)/pytest -n 2 --dist loadfile -m quick $(ARGS)
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
@@ -26,7 +29,18 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 docs: $(VENV)/.installed-dev
-	$(BIN)/python docs/generate.py
+	$(BIN)/mkdocs build
+
+# On a GPU: the tests, then every published figure. To resume a stopped run: make figures TESTS=
+FIGURES ?= ../figures
+TESTS ?= --tests
+figures: $(VENV)/.installed-dev
+	PYTEST_ADDOPTS="-n 2 --dist loadfile" $(BIN)/python benchmarks/measure.py $(FIGURES) $(TESTS)
+	cp $(FIGURES)/*.json benchmarks/results
+
+# The tables of docs/performance.md and the README's chart, from benchmarks/results.
+tables: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/generate.py
 
 # With no GPU, take the tested torch. A CPU build brings no Triton, so take the tested one of that
 # too, with the NumPy that its interpreter needs.
