@@ -12,13 +12,14 @@ from flatout.runtime import precision
 from flatout.runtime.backend import triton_installed
 from support.ahead_of_time import Compiler, cards_named
 from support.hints import check_hints
-from support.interpreter import patch_language_once_a_launch
+from support.interpreter import patch_language_once_a_launch, skip_overflow_checks
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
     if triton_installed():
         check_hints()
+        skip_overflow_checks()
         patch_language_once_a_launch()
 
 # Test tensors are small, and pytest-xdist already fills the cores.

@@ -1,13 +1,18 @@
-"""Spares Triton's interpreter half of its time.
+"""Spares Triton's interpreter the work that changes no result, which is most of its time."""
 
-At every call of a `triton.jit` function, it walks `triton.language` to put its own operations in
-place. They stay there until the launch ends, so once a launch is enough.
-"""
-
+import dataclasses
 import functools
 
 
+def skip_overflow_checks():
+    """The interpreter computes them, and drops them unread unless it is debugging."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+
 def patch_language_once_a_launch():
+    """At each call of a jit function it patches `triton.language`, which lasts the whole launch."""
     import triton.language as tl
     from triton.runtime import interpreter
 
