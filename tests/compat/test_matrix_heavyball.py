@@ -85,6 +85,7 @@ def test_all_39_classes_are_there():
     assert len(ours.__all__) == 39
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", [*MUONS, *SOAPS, *PSGDS])
 def test_every_argument_is_taken_and_has_the_same_default(name):
     params = [torch.nn.Parameter(torch.ones(2, 2))]
@@ -98,6 +99,7 @@ def test_every_argument_is_taken_and_has_the_same_default(name):
     assert getattr(ours, name)(params, **defaults).param_groups[0] == group
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
@@ -113,6 +115,7 @@ def test_muon_family(same_draws, name, settings):
     assert difference(name, [*ANY, (), (2, 2, 2, 1, 2)], same_draws, **settings) < 1e-6
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("name", "shapes", "settings"),
     [
@@ -132,6 +135,7 @@ def test_soap_family(same_draws, name, shapes, settings):
     assert difference(name, shapes, same_draws, **settings) < 1e-5
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("name", "settings"),
     [

@@ -6,7 +6,7 @@ from flatout.optim.matrix import probes
 
 
 def every_kernel():
-    optim.orthogonalize(torch.empty(2, 1024, 256, dtype=torch.float16))
+    optim.orthogonalize(torch.zeros(2, 256, 64, dtype=torch.float16))
     stack = torch.zeros(2, 256, 256)
     orthonormalize(stack)
     invert_upper(stack)

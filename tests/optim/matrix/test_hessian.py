@@ -57,6 +57,7 @@ def test_the_preconditioner_becomes_the_inverse_hessian(device, name, finite_dif
     assert relative_error(start - param, start) < 0.15
 
 
+@pytest.mark.quick
 def test_finite_differences_take_over_where_there_is_no_second_derivative():
     (param,) = make_params([(4, 3)], "cpu")
     start = param.detach().clone()
@@ -85,6 +86,7 @@ def test_both_evaluations_of_a_difference_draw_the_same_dropout():
     assert not torch.equal(masks[1], masks[2])
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("make", "interval", "expected"),
     [
@@ -102,6 +104,7 @@ def test_which_steps_take_a_product(make, interval, expected):
     assert [closure.calls for closure in closures] == expected
 
 
+@pytest.mark.quick
 def test_a_closure_is_needed():
     (param,) = make_params([(4, 3)], "cpu")
     param.grad = torch.ones_like(param)

@@ -20,6 +20,7 @@ SHAPES = [(24, 40), (24, 40), (40, 8)]
 BF16_ITERATION = 4e-2
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "settings",
     [
@@ -34,6 +35,7 @@ def test_follows_torch(device, settings):
     assert relative_error(ours, theirs) < BF16_ITERATION
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("order", [(optim.Muon, torch.optim.Muon), (torch.optim.Muon, optim.Muon)])
 def test_checkpoints_pass_to_and_from_torch(device, order):
     params = make_params(SHAPES, device)
@@ -75,6 +77,7 @@ def test_the_iteration_leaves_a_bf16_momentum_alone(backend, device):
     assert (optimizer.state[param]["momentum_buffer"] == 2).all()
 
 
+@pytest.mark.quick
 def test_muon_adamw_is_muon_for_matrices_and_adamw_for_the_rest(device):
     shapes = [(12, 20), (7,), (9, 5)]
 
@@ -111,6 +114,7 @@ def roles(optimizer):
     }
 
 
+@pytest.mark.quick
 def test_the_usual_set_up_from_a_model():
     outer, vector = (False, 3e-4, 0.1, None), (False, 3e-4, 0, None)
     assert roles(optim.MuonAdamW.from_model(Model(), 0.02, adamw_lr=3e-4)) == {
@@ -226,6 +230,7 @@ def test_heavyballs_scion_overwrites_nothing_unasked(device):
     assert torch.equal(frozen, kept)
 
 
+@pytest.mark.quick
 def test_scion_steps_have_unit_norm_and_overwrite_nothing_unasked(device):
     matrix, vector = params = make_params([(32, 8), (50,)], device)
     start = copy.deepcopy(params)
@@ -239,6 +244,7 @@ def test_scion_steps_have_unit_norm_and_overwrite_nothing_unasked(device):
     assert torch.equal(vector, kept)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("shape", "settings", "message"),
     [

@@ -6,11 +6,16 @@ import itertools
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import settings as search_settings
+from hypothesis import strategies as st
 
 import flatout
 from flatout import optim
 from flatout.compat import heavyball
 from flatout.optim.matrix import probes, workspace
+from flatout.optim.matrix.preconditioner import regions
+from flatout.optim.matrix.psgd import kronecker
 from support.accuracy import relative_error
 from support.matrix_problems import (
     MUONS,
@@ -142,6 +147,7 @@ def test_a_step_that_only_finds_bases_adds_nothing_to_a_global_norm(device, name
     assert relative_error(*results) < 1e-6
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("name", "settings", "expected"),
     [
@@ -189,6 +195,7 @@ def test_state_stays_stacked_and_chunks_do_not_matter(monkeypatch, device, name)
     assert relative_error(moved(make, shapes, device), whole) < 1e-3
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
@@ -218,6 +225,7 @@ def test_a_file_resumes_blocked_and_compressed_state_exactly(device, name, setti
     assert torch.equal(flattened(params), flattened(twins))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("name", "key", "value"),
     [
@@ -259,6 +267,7 @@ def test_a_bad_schedule_changes_nothing():
     torch.testing.assert_close(optimizer.state_dict()["state"], before, rtol=0, atol=0)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("name", "setting", "value"),
     [
@@ -336,6 +345,7 @@ def test_probes_are_normal_fresh_and_the_same_on_both_paths(device):
     assert series.pow(4).mean().item() == pytest.approx(3, abs=0.2)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
@@ -359,6 +369,41 @@ def test_probes_are_normal_fresh_and_the_same_on_both_paths(device):
 def test_bad_settings(name, settings):
     with pytest.raises((ValueError, TypeError), match=next(iter(settings))):
         getattr(optim, name)(make_params([(4, 4)], "cpu"), **settings)
+
+
+@pytest.mark.parametrize("side", [2, 3, 8, 9])
+def test_a_triangle_survives_packing(side):
+    upper = torch.randn(2, side, side).triu()
+    packed = torch.full((2, *kronecker.packed_shape(side)), torch.nan)
+    kronecker.pack(upper, packed)
+    assert torch.equal(kronecker.unpack(packed, torch.float32), upper)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("shape", "merged"),
+    [
+        ((128, 64, 3, 3), (128, 576)),
+        ((128, 512, 3, 3), (128, 512, 9)),
+        ((5, 1, 7), (5, 7)),
+        ((), (1,)),
+    ],
+)
+def test_axes_are_merged_from_the_back(shape, merged):
+    (region,) = regions(shape, 2048, merge=True, split=False, squeeze=False)
+    assert region.shape == merged
+
+
+@search_settings(max_examples=60)
+@given(st.lists(st.integers(1, 9), max_size=4), st.integers(1, 6))
+def test_blocks_cover_a_parameter_once_and_respect_the_limit(shape, limit):
+    x = torch.zeros(2, *shape)
+    for region in regions(tuple(shape), limit, merge=True, split=True, squeeze=True):
+        assert max(region.shape) <= limit
+        with region.edit(x) as blocks:
+            assert blocks.shape == (2 * region.count, *region.shape)
+            blocks += 1
+    assert (x == 1).all()
 
 
 @pytest.mark.gpu

@@ -10,6 +10,8 @@ from flatout.compat import heavyball
 from support.accuracy import relative_error
 from support.matrix_problems import flattened, make_params, take_steps
 
+pytestmark = pytest.mark.quick
+
 STORED = Path(__file__).parents[2] / "fixtures" / "matrix"
 SHAPES = [(5, 3, 2), (3,)]
 SETTINGS = {

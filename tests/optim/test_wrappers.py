@@ -9,6 +9,8 @@ from flatout import optim
 from support.accuracy import relative_error
 from support.matrix_problems import flattened, make_params
 
+pytestmark = pytest.mark.quick
+
 SHAPES = [(6, 4), (5,)]
 
 

@@ -1,7 +1,5 @@
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from flatout.optim.linalg.products import (
     empty_padded,
@@ -9,8 +7,6 @@ from flatout.optim.linalg.products import (
     multiply_along,
     product,
 )
-from flatout.optim.matrix.preconditioner import regions
-from flatout.optim.matrix.psgd import kronecker
 from support.accuracy import relative_error
 
 SPLIT_ERROR = 2e-5
@@ -36,7 +32,8 @@ def test_products_of_any_size_and_layout(backend, device, shape, transposed):
     "triangles", [("upper", None), (None, "upper"), ("lower", "upper"), ("upper", "upper")]
 )
 def test_only_the_named_triangles_are_read(backend, device, triangles):
-    left, right = torch.randn(2, 1, 200, 200, device=device)
+    side = 200 if device.type == "cuda" else 136  # Two tiles either way.
+    left, right = torch.randn(2, 1, side, side, device=device)
     expected = masked(left, triangles[0]) @ masked(right, triangles[1])
     for operand, triangle in zip((left, right), triangles, strict=True):
         operand[masked(operand, triangle) == 0] = torch.nan
@@ -53,6 +50,7 @@ def test_symmetric_product_with_a_polynomial_epilogue(kernels, device, dtype):
     assert torch.equal(result[:, 128:, :128], result[:, :128, 128:].mT)
 
 
+@pytest.mark.quick
 def test_a_zero_weight_leaves_its_matrix_alone(backend, device):
     left, right = torch.randn(2, 3, 20, 20, device=device)
     left[1] = torch.nan
@@ -82,41 +80,8 @@ def test_every_axis_of_a_tensor(backend, device, axis):
     )
 
 
+@pytest.mark.quick
 def test_a_long_sum_is_cut_into_pieces(device):
     x, addend = torch.randn(2, 12, 20_000, device=device), torch.ones(2, 12, 12, device=device)
     expected = 2 * x.double() @ x.double().mT + 1
     assert relative_error(gram(x, 0, alpha=2, addend=addend), expected) < SPLIT_ERROR
-
-
-@pytest.mark.parametrize("side", [2, 3, 8, 9])
-def test_a_triangle_survives_packing(side):
-    upper = torch.randn(2, side, side).triu()
-    packed = torch.full((2, *kronecker.packed_shape(side)), torch.nan)
-    kronecker.pack(upper, packed)
-    assert torch.equal(kronecker.unpack(packed, torch.float32), upper)
-
-
-@pytest.mark.parametrize(
-    ("shape", "merged"),
-    [
-        ((128, 64, 3, 3), (128, 576)),
-        ((128, 512, 3, 3), (128, 512, 9)),
-        ((5, 1, 7), (5, 7)),
-        ((), (1,)),
-    ],
-)
-def test_axes_are_merged_from_the_back(shape, merged):
-    (region,) = regions(shape, 2048, merge=True, split=False, squeeze=False)
-    assert region.shape == merged
-
-
-@settings(max_examples=60)
-@given(st.lists(st.integers(1, 9), max_size=4), st.integers(1, 6))
-def test_blocks_cover_a_parameter_once_and_respect_the_limit(shape, limit):
-    x = torch.zeros(2, *shape)
-    for region in regions(tuple(shape), limit, merge=True, split=True, squeeze=True):
-        assert max(region.shape) <= limit
-        with region.edit(x) as blocks:
-            assert blocks.shape == (2 * region.count, *region.shape)
-            blocks += 1
-    assert (x == 1).all()

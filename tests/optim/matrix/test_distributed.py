@@ -1,6 +1,7 @@
-"""Real jobs of two and three ranks, against a single process."""
+"""A real job of two and then three ranks, against a single process."""
 
 import copy
+import datetime
 import functools
 import itertools
 import math
@@ -227,11 +228,16 @@ def resume(folder, name, mode):
     return train(model, optimizer, range(3, 5))
 
 
-def job(folder):
+def names_on(ranks):
+    """Every optimizer runs on three ranks, and those that are saved on two as well."""
+    return list(MAKERS) if ranks == 3 else [*RESUMED, "heavyball.SOAP"]
+
+
+def scenarios(folder):
     found = {}
     for mode in ("sharded", "replicated"):
-        for name, make in MAKERS.items():
-            model, optimizer = build(mode, make)
+        for name in names_on(dist.get_world_size()):
+            model, optimizer = build(mode, MAKERS[name])
             train(model, optimizer, range(3))
             if RESUMED.get(name) == mode and dist.get_world_size() == 2:
                 weights, state = get_state_dict(model, optimizer)
@@ -255,6 +261,23 @@ def job(folder):
     return found
 
 
+def job(folder):
+    """Starting a process takes longer than all scenarios, so three of them form both worlds."""
+    rank, found = dist.get_rank(), {}
+    for size in (2, 3):
+        if dist.is_initialized():
+            dist.barrier()
+            dist.destroy_process_group()
+        if rank < size:
+            store = dist.FileStore(f"{folder}/world-{size}", size)
+            timeout = datetime.timedelta(seconds=300)
+            dist.init_process_group(
+                "gloo", store=store, rank=rank, world_size=size, timeout=timeout
+            )
+            found[size] = scenarios(folder)
+    return found
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return str(tmp_path_factory.mktemp("checkpoints"))
@@ -262,7 +285,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def jobs(folder):
-    return [run_on_ranks(ranks, job, folder) for ranks in (2, 3)]
+    found = run_on_ranks(3, job, folder)
+    return [[rank[size] for rank in found[:size]] for size in (2, 3)]
 
 
 @functools.cache
@@ -279,7 +303,7 @@ def distance(result, name):
 @pytest.mark.parametrize("mode", ["sharded", "replicated"])
 def test_every_optimizer_matches_one_process_and_ranks_agree(jobs, mode):
     for ranks in jobs:
-        for name in MAKERS:
+        for name in names_on(len(ranks)):
             assert distance(ranks[0][mode, name], name) < TOLERANCE, name
             assert all(torch.equal(rank[mode, name], ranks[0][mode, name]) for rank in ranks)
         for rank in ranks:
@@ -323,6 +347,7 @@ def test_only_floats_are_exchanged(jobs):
         assert rank["replicated", "dtypes"] == {torch.bfloat16}
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("backends", "device"), [("meta:nccl", "meta"), ("meta:nccl,cpu:gloo", "cpu")]
 )
@@ -372,6 +397,7 @@ GPT2 = [(768, 2304), (768, 768), (768, 3072), (3072, 768)] * 12
 LLAMA = ([(4096, 4096)] * 4 + [(11008, 4096)] * 2 + [(4096, 11008)]) * 32
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("shapes", "ranks", "speed_up", "sharded_bytes", "replicated_bytes"),
     [

@@ -17,6 +17,7 @@ def test_any_shape(backend, device, shape):
     assert relative_error(result, through_singular_values(x)) < HALF_PRECISION_ERROR
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("coefficients", [*COEFFICIENT_SETS, (1.5, -0.5, 0), [(2, -1.5, 0.5)] * 2])
 @pytest.mark.parametrize("shape", [(12, 12), (12, 50)])
 @pytest.mark.parametrize("steps", [1, 5, 10])
@@ -39,24 +40,31 @@ def test_as_near_the_polar_factor_as_torch(kernels, device, aspect, condition):
 
 
 @pytest.mark.parametrize("coefficients", COEFFICIENT_SETS)
-@pytest.mark.parametrize("rank", [1, 3])
-def test_low_rank_inputs_stay_bounded(kernels, device, coefficients, rank):
+def test_low_rank_inputs_stay_bounded(kernels, device, coefficients):
     side = 512 if device.type == "cuda" else 48
-    x = torch.randn(2, side, rank, device=device) @ torch.randn(2, rank, 3 * side, device=device)
-    result = orthogonalize(x, coefficients=coefficients, steps=10)
+    x = torch.stack([torch.randn(side, rank) @ torch.randn(rank, 3 * side) for rank in (1, 3)])
+    result = orthogonalize(x.to(device), coefficients=coefficients, steps=10)
     assert (torch.linalg.matrix_norm(result, 2) < 1.25).all()
 
 
-def test_scale_does_not_matter(backend, device):
+@pytest.fixture
+def steps(device):
+    """Only the first and the last kernel see the caller's tensors, and the interpreter is slow."""
+    return 5 if device.type == "cuda" else 1
+
+
+def test_scale_does_not_matter(backend, device, steps):
     """From subnormal entries to a norm that fp32 cannot hold."""
     x = torch.randn(16, 24, device=device)
     scales = torch.tensor([1e-40, 1e-20, 1e-10, 1e15, 5e37, 0], device=device)
-    *results, zeros = orthogonalize(x * scales[:, None, None])
+    *results, zeros = orthogonalize(x * scales[:, None, None], steps=steps)
     for result in results:
-        assert relative_error(result, through_singular_values(x)) < HALF_PRECISION_ERROR
+        expected = through_singular_values(x, steps=steps)
+        assert relative_error(result, expected) < HALF_PRECISION_ERROR
     assert not zeros.any()
 
 
+@pytest.mark.quick
 def test_a_matrix_under_eps_is_divided_by_eps(backend, device):
     x = torch.randn(4, 6, device=device)
     result = orthogonalize(x * 1e-9, coefficients=(1, 0, 0), steps=1, eps=1e-7)
@@ -64,13 +72,14 @@ def test_a_matrix_under_eps_is_divided_by_eps(backend, device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_any_layout_and_dtype_and_the_input_is_kept(backend, device, dtype):
+def test_any_layout_and_dtype_and_the_input_is_kept(backend, device, dtype, steps):
     storage = torch.randn(50, 41, device=device).to(dtype)
     kept = storage.clone()
     for x in (storage.T, storage[1::2, 3:], storage[:20].expand(2, 20, 41)):
-        result = orthogonalize(x)
+        result = orthogonalize(x, steps=steps)
         assert result.dtype == dtype
-        assert relative_error(result, through_singular_values(x)) < HALF_PRECISION_ERROR
+        expected = through_singular_values(x, steps=steps)
+        assert relative_error(result, expected) < HALF_PRECISION_ERROR
     assert torch.equal(storage, kept)
     assert orthogonalize(storage[:0]).shape == (0, 41)
 
@@ -85,6 +94,7 @@ def test_inside_torch_compile(device):
     assert torch.equal(compiled(x), orthogonalize(x, coefficients="polar_express") * 2)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [

@@ -59,6 +59,7 @@ def test_triangular_inverse(backend, device, side):
     assert relative_error(invert_upper(upper.to(device)).triu(), upper.double().inverse()) < 2e-5
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("scale", [1e-36, 1, 1e36])
 def test_eigenvectors_come_largest_first_at_any_scale(device, scale):
     vectors = positive_qr(torch.randn(1, 6, 6))
@@ -67,6 +68,7 @@ def test_eigenvectors_come_largest_first_at_any_scale(device, scale):
     assert relative_error((basis.mT @ vectors).abs()[0], torch.eye(6)) < 1e-5
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("float64_works", [True, False])
 def test_a_failing_eigensolver_is_retried_in_float64_and_then_given_up(monkeypatch, float64_works):
     solve = torch.linalg.eigh
