@@ -85,7 +85,6 @@ def test_all_39_classes_are_there():
     assert len(ours.__all__) == 39
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize("name", [*MUONS, *SOAPS, *PSGDS])
 def test_every_argument_is_taken_and_has_the_same_default(name):
     params = [torch.nn.Parameter(torch.ones(2, 2))]
@@ -135,7 +134,6 @@ def test_soap_family(same_draws, name, shapes, settings):
     assert difference(name, shapes, same_draws, **settings) < 1e-5
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize(
     ("name", "settings"),
     [

@@ -64,7 +64,6 @@ def test_scale_does_not_matter(backend, device, steps):
     assert not zeros.any()
 
 
-@pytest.mark.quick
 def test_a_matrix_under_eps_is_divided_by_eps(backend, device):
     x = torch.randn(4, 6, device=device)
     result = orthogonalize(x * 1e-9, coefficients=(1, 0, 0), steps=1, eps=1e-7)
