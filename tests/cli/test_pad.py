@@ -3,11 +3,10 @@ from dataclasses import replace
 import pytest
 
 from flatout.cli import main
-from flatout.padding.card import Card
-from flatout.padding.dataset import is_held_out, read_log
 from flatout.padding.decide import SHIPPED_MODEL
-from flatout.padding.model import Model
-from flatout.padding.problem import Problem
+from flatout.padding.gemm import Gemm
+from flatout.padding.model import Card, Model
+from flatout.padding.training.logs import is_held_out, read_log
 from support.padding_fixtures import made_up_samples, write_log
 
 COLLECT = "collect --device cpu --max-flops 1e5"
@@ -43,14 +42,15 @@ def test_collect_train_evaluate_and_use(pad, tmp_path, log_format):
     assert "perfect choice" in pad(f"{COLLECT} {judging}")
 
 
+@pytest.mark.quick
 def test_shapes_are_chosen_by_the_flags(pad, tmp_path):
     pad(f"{COLLECT} -o drawn --num-samples 3 --model-like --dtype tf32 --held-out")
-    problems = [sample.problem for sample in read_log("drawn")]
-    assert [(p.dtype, is_held_out(p)) for p in problems] == [("tf32", True)] * 3
+    gemms = [sample.gemm for sample in read_log("drawn")]
+    assert [(p.dtype, is_held_out(p)) for p in gemms] == [("tf32", True)] * 3
 
     (tmp_path / "shapes.csv").write_text("M,K,N,dtype\n8,8,8,fp16\n5,7,9,torch.float32\n")
     assert "leaving out 1 aligned" in pad("collect --device cpu --shapes shapes.csv -o listed")
-    assert [sample.problem for sample in read_log("listed")] == [Problem(5, 7, 9, "float32")]
+    assert [sample.gemm for sample in read_log("listed")] == [Gemm(5, 7, 9, "float32")]
 
 
 def test_a_cut_log_gets_a_one_line_warning(pad, tmp_path):
@@ -82,7 +82,7 @@ def test_another_cards_model_is_kept(pad, tmp_path):
 
 
 def test_evaluating_nothing_does_not_pass(pad, tmp_path):
-    write_log(tmp_path / "log", [s for s in made_up_samples(30) if not is_held_out(s.problem)])
+    write_log(tmp_path / "log", [s for s in made_up_samples(30) if not is_held_out(s.gemm)])
     assert "no samples" in pad("evaluate shipped log --mix-cards --held-out", status=2)
 
 

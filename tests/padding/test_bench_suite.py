@@ -3,6 +3,7 @@ import torch
 from flatout import bench
 from flatout.bench.suites import padding as suite
 from flatout.cli.suites.padding import flags
+from support.padding_fixtures import without_cpu_vectors
 
 CPU = torch.device("cpu")
 
@@ -17,7 +18,8 @@ def test_the_default_cases():
 
 def test_every_candidate_is_right_at_a_small_size():
     cases = suite.cases(CPU, small=True, quick=False, samples=1)
-    results = bench.run(list(cases), device=CPU, seconds=0, show=False)
+    with without_cpu_vectors():
+        results = bench.run(list(cases), device=CPU, seconds=0, show=False)
     assert {outcome.status for case in results.cases for outcome in case.outcomes} == {"ok"}
 
 

@@ -7,9 +7,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from flatout import padding
 from flatout.padding.autograd import forward_only_op, padded_product_op
+from flatout.padding.gemm import Gemm
 from flatout.padding.measure import random_operands
-from flatout.padding.problem import Problem
-from support.padding_fixtures import PADDED, always, padded_products, timings
+from support.padding_fixtures import PADDED, always, padded_products, timings, without_cpu_vectors
 
 PASS = "post_grad_custom_post_pass"
 OPERATOR = forward_only_op
@@ -30,29 +30,29 @@ def rewritten(function, *tensors, mode="fake"):
 
 @pytest.mark.parametrize("choice", PADDED)
 @pytest.mark.parametrize(
-    "problem",
+    "gemm",
     [
-        Problem(65, 11, 257, "float32"),
-        Problem(13, 11, 9, "float32", True, True),
-        Problem(3, 16, 67, "float32", False, True),
-        Problem(13, 11, 9, "float32", True, False, batch=2),
+        Gemm(65, 11, 257, "float32"),
+        Gemm(13, 11, 9, "float32", True, True),
+        Gemm(3, 16, 67, "float32", False, True),
+        Gemm(13, 11, 9, "float32", True, False, batch=2),
     ],
     ids=str,
 )
-def test_the_pass_keeps_values_and_strides(device, tmp_path, choice, problem):
+def test_the_pass_keeps_values_and_strides(device, tmp_path, choice, gemm):
     def products(a, b, bias):
         if a.ndim == 3:
             return torch.bmm(a, b)
         return a @ b, torch.addmm(bias, a, b, beta=2, alpha=3), (a.sin() @ b).cos().view(-1)
 
-    tensors = (*random_operands(problem, device), torch.randn(problem.n, device=device))
+    tensors = (*random_operands(gemm, device), torch.randn(gemm.n, device=device))
     with always(choice, device, tmp_path):
         module, targets = rewritten(products, *tensors)
         torch.testing.assert_close(
             module(*tensors), products(*tensors), check_stride=True, rtol=1e-4, atol=1e-4
         )
     assert PAD in targets
-    assert (OPERATOR in targets) == (choice == "staggered" and problem.n == 257)
+    assert (OPERATOR in targets) == (choice == "staggered" and gemm.n == 257)
 
 
 def test_the_pass_leaves_alone_what_needs_no_padding(device, tmp_path):
@@ -63,19 +63,19 @@ def test_the_pass_leaves_alone_what_needs_no_padding(device, tmp_path):
 
 
 def test_an_unsure_product_keeps_its_free_copies(device, tmp_path):
-    a, b = random_operands(Problem(1027, 1029, 1031, "float16"), device)
+    a, b = random_operands(Gemm(1027, 1029, 1031, "float16"), device)
     with always("layout", device, tmp_path, sure=False):
         assert rewritten(lambda a, b: (a @ b).sin(), a, b)[1] & {PAD, OPERATOR} == {PAD}
         assert rewritten(lambda a, b: a @ b, a, b)[1] & {PAD, OPERATOR} == {OPERATOR}
 
 
 def test_dynamic_shapes_are_decided_when_they_run(device, tmp_path):
-    a, b = random_operands(Problem(5, 7, 9, "float32"), device)
+    a, b = random_operands(Gemm(5, 7, 9, "float32"), device)
     with always("layout", device, tmp_path):
         module, targets = rewritten(lambda a, b: a @ b, a, b, mode="symbolic")
         assert OPERATOR in targets
         for sizes in ((6, 8, 16), (13, 3, 21)):
-            a, b = random_operands(Problem(*sizes, "float32"), device)
+            a, b = random_operands(Gemm(*sizes, "float32"), device)
             torch.testing.assert_close(module(a, b), a @ b)
 
 
@@ -114,7 +114,7 @@ def test_cached_graphs_depend_on_the_model_and_the_users_pass(device, tmp_path):
 
 
 def test_the_operator_passes_torchs_checks(device, backend):
-    a, b = (x.requires_grad_() for x in random_operands(Problem(5, 7, 9, "float32", True), device))
+    a, b = (x.requires_grad_() for x in random_operands(Gemm(5, 7, 9, "float32", True), device))
     bias = torch.randn(9, device=device, requires_grad=True)
     torch.library.opcheck(padded_product_op, (a, b, bias, 0.5, 2.0, "all"))
     torch.library.opcheck(forward_only_op, (a.detach(), b.detach(), None, 1.0, 1.0, "layout"))
@@ -136,8 +136,8 @@ def test_a_converted_model_compiles_whole(device, tmp_path, dynamic):
 
 def test_inductor_runs_the_pass(device, tmp_path):
     """The operator alone needs no C++ compiler, so this is quick on a CPU."""
-    a, b = random_operands(Problem(64, 8, 257, "float32"), device)
-    with always("staggered", device, tmp_path), padded_products() as padded:
+    a, b = random_operands(Gemm(64, 8, 257, "float32"), device)
+    with always("staggered", device, tmp_path), padded_products() as padded, without_cpu_vectors():
         options = padding.compile_options({"fx_graph_cache": False})
         result = torch.compile(lambda a, b: a @ b, fullgraph=True, options=options)(a, b)
     torch.testing.assert_close(result, a @ b, check_stride=True)
@@ -166,7 +166,7 @@ def test_inductor_trains_as_eager_does(device, tmp_path, choice, dynamic):
 
 @pytest.mark.gpu
 def test_an_unsure_product_is_timed_when_it_first_runs(device, tmp_path):
-    a, b = random_operands(Problem(1027, 1029, 1031, "float16"), device)
+    a, b = random_operands(Gemm(1027, 1029, 1031, "float16"), device)
     with always("none", device, tmp_path, sure=False), timings() as timed:
         module, _ = rewritten(lambda a, b: a @ b, a, b)
         assert not timed.called

@@ -9,8 +9,8 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 from flatout import padding
+from flatout.padding.gemm import CHOICES, Gemm, Recipe, recipe_for
 from flatout.padding.measure import random_operands
-from flatout.padding.problem import CHOICES, Problem, Recipe, recipe_for
 from support.accuracy import relative_error
 from support.padding_fixtures import PADDED, TOLERANCE, always, padded_products
 
@@ -38,15 +38,16 @@ def check(ours, theirs, *tensors, gradients=False):
     "sizes", [(13, 11, 9), (3, 16, 67), (1, 7, 9), (9, 1, 7), (7, 9, 1), (65, 5, 257)]
 )
 def test_mm(device, backend, choice, order, sizes):
-    operands = random_operands(Problem(*sizes, "float32", *order), device)
+    operands = random_operands(Gemm(*sizes, "float32", *order), device)
     gradients = backend == "reference" or sizes[0] < 20
     check(lambda a, b: padding.mm(a, b, choice=choice), torch.mm, *operands, gradients=gradients)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
 @pytest.mark.parametrize("n", range(257, 264))
+@pytest.mark.quick
 def test_staggering_writes_every_element_for_every_misalignment(device, dtype, n):
-    a, b = random_operands(Problem(67, 24, n, dtype), device)
+    a, b = random_operands(Gemm(67, 24, n, dtype), device)
     a, b = a.round().clamp(-2, 2), b.round().clamp(-2, 2)  # Every sum is exact.
     assert torch.equal(padding.mm(a, b, choice="staggered").double(), a.double() @ b.double())
 
@@ -57,7 +58,7 @@ def test_staggering_writes_every_element_for_every_misalignment(device, dtype, n
     ("batch", "sizes"), [(3, (13, 11, 9)), (2, (13, 16, 8)), (1, (65, 8, 257))]
 )
 def test_bmm(device, kernels, choice, order, batch, sizes):
-    a, b = random_operands(Problem(*sizes, "float16", *order, batch=3), device)
+    a, b = random_operands(Gemm(*sizes, "float16", *order, batch=3), device)
     check(
         lambda a, b: padding.bmm(a, b, choice=choice),
         torch.bmm,
@@ -70,8 +71,9 @@ def test_bmm(device, kernels, choice, order, batch, sizes):
 @pytest.mark.parametrize("choice", PADDED)
 @pytest.mark.parametrize("sizes", [(13, 11, 9), (3, 16, 67), (65, 8, 257)])
 @pytest.mark.parametrize("dims", ["", "n", "1n", "m1", "mn"])
+@pytest.mark.quick
 def test_addmm_broadcasts_and_scales(device, choice, sizes, dims):
-    a, b = random_operands(Problem(*sizes, "float32", transposed_b=True), device)
+    a, b = random_operands(Gemm(*sizes, "float32", transposed_b=True), device)
     bias = torch.randn([{"m": sizes[0], "n": sizes[2], "1": 1}[dim] for dim in dims], device=device)
     check(
         lambda *tensors: padding.addmm(*tensors, beta=0.5, alpha=-2, choice=choice),
@@ -84,6 +86,7 @@ def test_addmm_broadcasts_and_scales(device, choice, sizes, dims):
 @pytest.mark.parametrize("choice", PADDED)
 @pytest.mark.parametrize("leading", [(), (5,), (2, 33), (2, 3, 4)])
 @pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.quick
 def test_linear(device, choice, leading, has_bias):
     shapes = [(*leading, 11), (259, 11), (259,)][: 2 + has_bias]
     tensors = [torch.randn(shape, device=device) for shape in shapes]
@@ -101,7 +104,7 @@ def test_sliced_expanded_and_misaligned_operands(device, backend, choice):
 
 @pytest.mark.parametrize("choice", PADDED)
 def test_infinities_and_nans_stay_in_their_rows_and_columns(device, choice):
-    a, b = random_operands(Problem(65, 5, 257, "float32"), device)
+    a, b = random_operands(Gemm(65, 5, 257, "float32"), device)
     a[-1, -1], b[0, -1] = float("inf"), float("nan")
     torch.testing.assert_close(padding.mm(a, b, choice=choice), a @ b, equal_nan=True)
     nan = torch.full((257,), float("nan"), device=device)
@@ -110,7 +113,7 @@ def test_infinities_and_nans_stay_in_their_rows_and_columns(device, choice):
 
 @pytest.mark.parametrize("sizes", [(0, 3, 5), (3, 0, 5), (3, 5, 0)])
 def test_empty_products(device, backend, sizes):
-    a, b = random_operands(Problem(*sizes, "float32"), device)
+    a, b = random_operands(Gemm(*sizes, "float32"), device)
     assert torch.equal(padding.mm(a, b, choice="all"), a @ b)
     assert torch.equal(padding.linear(a[None], b.T, choice="all"), F.linear(a[None], b.T))
 
@@ -121,9 +124,10 @@ def test_other_dtypes_go_to_torch(device, dtype):
     assert torch.equal(padding.mm(a, a, choice="all"), a @ a)
 
 
+@pytest.mark.quick
 def test_layout_pads_only_contiguous_dimensions():
     def sizes(*arguments):
-        recipe = recipe_for(Problem(*arguments), "layout")
+        recipe = recipe_for(Gemm(*arguments), "layout")
         return recipe and (recipe.m, recipe.k, recipe.n, recipe.transposed_result)
 
     assert sizes(501, 512, 512, "float16") is None
@@ -133,9 +137,10 @@ def test_layout_pads_only_contiguous_dimensions():
     assert sizes(8192, 768, 50257, "bfloat16", False, True) == (8192, 768, 50304, False)
     assert sizes(4, 768, 50257, "bfloat16", False, True) == (8, 768, 50257, True)
     assert sizes(64, 768, 50257, "bfloat16", False, True) == (64, 768, 50257, True)
-    assert recipe_for(Problem(501, 1, 502, "float16"), "all") == Recipe(504, 1, 504, False, False)
+    assert recipe_for(Gemm(501, 1, 502, "float16"), "all") == Recipe(504, 1, 504, False, False)
 
 
+@pytest.mark.quick
 def test_autocast(device):
     x, weight, bias = (torch.randn(shape, device=device) for shape in [(5, 11), (9, 11), (9,)])
     weight.requires_grad_()
@@ -149,6 +154,7 @@ def test_autocast(device):
 
 
 @pytest.mark.parametrize("choice", PADDED)
+@pytest.mark.quick
 def test_second_derivatives_and_writes_to_the_result(device, choice):
     def curvature(product):
         def function(a, b):
@@ -157,13 +163,13 @@ def test_second_derivatives_and_writes_to_the_result(device, choice):
 
         return function
 
-    operands = random_operands(Problem(65, 5, 257, "float32"), device)
+    operands = random_operands(Gemm(65, 5, 257, "float32"), device)
     ours = curvature(lambda a, b: padding.mm(a, b, choice=choice))
     check(ours, curvature(torch.mm), *operands, gradients=True)
 
 
 def test_transforms_and_modes_see_the_product(device, kernels):
-    a, b = random_operands(Problem(5, 7, 9, "float32"), device)
+    a, b = random_operands(Gemm(5, 7, 9, "float32"), device)
     stack = torch.stack([a, 2 * a])
     torch.testing.assert_close(torch.vmap(lambda x: padding.mm(x, b))(stack), stack @ b)
     with forward_ad.dual_level():
@@ -184,6 +190,7 @@ def test_transforms_and_modes_see_the_product(device, kernels):
 
 @pytest.mark.parametrize("size", [7, 8])
 @pytest.mark.parametrize("choice", [None, "all"])
+@pytest.mark.quick
 def test_bad_arguments_are_named(device, size, choice):
     a = torch.ones(size, size, device=device)
     wide = torch.ones(size + 8, size, device=device)
@@ -207,6 +214,7 @@ def test_bad_arguments_are_named(device, size, choice):
         padding.mm(a, a, choice="some")
 
 
+@pytest.mark.quick
 def test_conversion_keeps_state_ties_and_hooks(device, tmp_path):
     class Doubling(nn.Linear):
         def forward(self, x):
@@ -235,13 +243,13 @@ def test_conversion_keeps_state_ties_and_hooks(device, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("choice", PADDED)
 def test_results_past_two_billion_elements(device, choice):
-    a, b = random_operands(Problem(43_003, 16, 50_001, "float16"), device)
+    a, b = random_operands(Gemm(43_003, 16, 50_001, "float16"), device)
     assert relative_error(padding.mm(a, b, choice=choice)[-9:], a[-9:].double() @ b.double()) < 2e-3
     torch.cuda.empty_cache()
 
 
 def test_a_backward_pass_under_autocast_does_not_spoil_later_ones(device):
-    a, b = random_operands(Problem(19, 21, 23, "float32"), device)
+    a, b = random_operands(Gemm(19, 21, 23, "float32"), device)
     loss = padding.mm(a.requires_grad_(), b, choice="all").square().sum()
     with torch.autocast(device.type, torch.bfloat16):
         loss.backward()

@@ -6,11 +6,11 @@ from unittest import mock
 import torch
 
 from flatout import padding
-from flatout.padding import decide, log, shapes
-from flatout.padding.card import Card, card_of
-from flatout.padding.model import Leaf, Model
+from flatout.padding import decide
+from flatout.padding.gemm import CHOICES, DTYPES
+from flatout.padding.model import Card, Leaf, Model, card_of
 from flatout.padding.plan import Plan
-from flatout.padding.problem import CHOICES, DTYPES
+from flatout.padding.training import logs, shapes
 
 PADDED = CHOICES[1:]
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
@@ -40,14 +40,19 @@ def timings():
     return mock.patch.object(decide, "time_choices", side_effect=decide.time_choices)
 
 
+def without_cpu_vectors():
+    """Inductor would spend half a minute finding out which ones the C++ compiler has."""
+    return mock.patch("torch._inductor.cpu_vec_isa.valid_vec_isa_list", return_value=[])
+
+
 def made_up_samples(count, card=CARD):
     """Padding halves the time of products over 1e9 FLOPs, and triples that of the others."""
-    for problem in itertools.islice(shapes.generated(0, shapes.Limits(1e12, math.inf)), count):
-        padded = 5e-4 if problem.flops > 1e9 else 3e-3
+    for gemm in itertools.islice(shapes.generated(0, shapes.Limits(1e12, math.inf)), count):
+        padded = 5e-4 if gemm.flops > 1e9 else 3e-3
         seconds = {"none": 1e-3, "all": 1.25 * padded, "layout": padded, "staggered": padded}
-        yield log.Sample(problem, seconds, card, "torch 2.11.0")
+        yield logs.Sample(gemm, seconds, card, "torch 2.11.0")
 
 
 def write_log(path, samples):
-    path.write_text(log.HEADER + "".join(map(log.format_sample, samples)))
+    path.write_text(logs.HEADER + "".join(map(logs.format_sample, samples)))
     return path

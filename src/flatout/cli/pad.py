@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 import time
 import warnings
@@ -20,12 +21,10 @@ from flatout.runtime.files import BadFileError, check_outputs
 if TYPE_CHECKING:
     import torch
 
-    from flatout.padding.card import Card
-    from flatout.padding.evaluate import Evaluation
-    from flatout.padding.model import Model
-    from flatout.padding.problem import Problem
-    from flatout.padding.shapes import Limits
-    from flatout.padding.team import Team
+    from flatout.padding.gemm import Gemm
+    from flatout.padding.model import Card, Model
+    from flatout.padding.training.evaluate import Evaluation
+    from flatout.padding.training.shapes import Limits
 
 app = typer.Typer(help="Learn when to pad matrix products on this card.", no_args_is_help=True)
 
@@ -66,7 +65,8 @@ def collect(
         Path | None, typer.Option("--output", "-o", help="The log to write, or to resume.")
     ] = None,
     num_samples: Annotated[
-        int | None, typer.Option(min=1, help="[default: 1000, or all of --shapes]")
+        int | None,
+        typer.Option(min=1, help="Those in the log included. [default: 1000, or all of --shapes]"),
     ] = None,
     device: Annotated[
         str | None, typer.Option(help="cuda, cuda:N, N or cpu. [default: cuda if present]")
@@ -94,20 +94,20 @@ def collect(
     model: Annotated[
         Path | None, typer.Option(help="For USE_HEURISTIC. [default: the shipped model]")
     ] = None,
-    log_format: Annotated[Format, typer.Option("--format")] = Format.flatout,
+    log_format: Annotated[
+        Format, typer.Option("--format", help="The log's: Flatout's, or PyTorch's.")
+    ] = Format.flatout,
     mix_cards: MixCards = False,
 ) -> None:
     """Time each way of padding on a sample of products. Run it again to resume.
 
     Under torchrun the ranks share the work, each on a card of its own.
     """
-    from flatout.padding import collect as collecting
-    from flatout.padding.card import card_of
-    from flatout.padding.dataset import is_held_out
     from flatout.padding.decide import SHIPPED_MODEL
-    from flatout.padding.evaluate import evaluate
-    from flatout.padding.model import Model
-    from flatout.padding.team import join_team
+    from flatout.padding.model import Model, card_of
+    from flatout.padding.training import collect as collecting
+    from flatout.padding.training.evaluate import evaluate
+    from flatout.padding.training.logs import is_held_out
 
     judging = autoheuristic_mode is Mode.USE_HEURISTIC
     if not judging and output is None:
@@ -116,31 +116,31 @@ def collect(
         raise ValueError("--model is used only with --autoheuristic-mode USE_HEURISTIC")
     if shapes is not None and (model_like or dtype or max_flops is not None):
         raise ValueError("--shapes cannot be combined with --model-like, --dtype or --max-flops")
-    team = context.with_resource(join_team())
-    target = _device_for(team, device)
+    ranks = context.with_resource(collecting.join_ranks())
+    target = _device_for(device, ranks.size)
     judged = Model.load(model or SHIPPED_MODEL) if judging else None
     if judged is not None and not mix_cards:
         _check_covers(judged, [card_of(target)])
 
     limits = collecting.limits_for(target, max_flops)
-    problems = _listed(shapes) if shapes else _drawn(seed, limits, dtype, model_like)
-    count = num_samples or (len(problems) if isinstance(problems, list) else _DEFAULT_SAMPLES)
+    gemms = _listed(shapes) if shapes else _drawn(seed, limits, dtype, model_like)
+    count = num_samples or (len(gemms) if isinstance(gemms, list) else _DEFAULT_SAMPLES)
     start = time.perf_counter()
     try:
         result = collecting.collect(
-            filter(is_held_out, problems) if held_out else problems,
+            filter(is_held_out, gemms) if held_out else gemms,
             count,
             target,
             output,
             log_format=log_format.value,
             mix_cards=mix_cards,
-            team=team,
+            ranks=ranks,
         )
     except KeyboardInterrupt:
         print("\nflatout: interrupted. The same command resumes.", file=sys.stderr)
         raise typer.Exit(130) from None
 
-    if not team.leads:
+    if ranks.rank != 0:
         return
     if skipped := result.out_of_memory:
         _warn(f"{len(skipped)} shapes did not fit in memory, among them {skipped[0]}")
@@ -165,16 +165,16 @@ def train(
     force: Force = False,
 ) -> None:
     """Fit a tree to logs, print its rules, and judge it on the shapes that were held out."""
-    from flatout.padding.dataset import is_held_out, load_samples
-    from flatout.padding.evaluate import evaluate
-    from flatout.padding.train import train
+    from flatout.padding.training.evaluate import evaluate
+    from flatout.padding.training.logs import is_held_out, load_samples
+    from flatout.padding.training.train import train
 
     samples = load_samples(logs, mix_cards=mix_cards)
     recognise = functools.partial(_check_model_is_for, {sample.card for sample in samples})
     check_outputs([(output, recognise)], inputs=logs, force=force)
     model = train(samples, max_leaves=max_leaves)
     model.save(output)
-    unseen = [sample for sample in samples if is_held_out(sample.problem)]
+    unseen = [sample for sample in samples if is_held_out(sample.gemm)]
     _say(model.rules())
     _say(f"\nTrained on {len(samples) - len(unseen):,} samples, with {len(unseen):,} held out.")
     if unseen:
@@ -194,9 +194,8 @@ def evaluate(
 ) -> None:
     """Judge a model on logs, beside never padding, always padding and Inductor's rule."""
     from flatout.bench.report import plots
-    from flatout.padding.dataset import is_held_out, load_samples
-    from flatout.padding.evaluate import evaluate
-    from flatout.padding.plot import regret_curves
+    from flatout.padding.training.evaluate import evaluate, regret_curves
+    from flatout.padding.training.logs import is_held_out, load_samples
 
     if plot is not None:
         plots.check_image_path(plot)
@@ -205,7 +204,7 @@ def evaluate(
     samples = load_samples(logs, mix_cards=mix_cards)
     if not mix_cards:
         _check_covers(judged, {sample.card for sample in samples})
-    evaluation = evaluate(judged, [s for s in samples if not held_out or is_held_out(s.problem)])
+    evaluation = evaluate(judged, [s for s in samples if not held_out or is_held_out(s.gemm)])
     _print_evaluation(evaluation)
     if plot is not None:
         plots.save(regret_curves(evaluation), plot, _REGRETS)
@@ -226,26 +225,29 @@ def _load(name: str) -> Model:
     return Model.load(SHIPPED_MODEL if name == "shipped" else name)
 
 
-def _device_for(team: Team, name: str | None) -> torch.device:
+def _device_for(name: str | None, world_size: int) -> torch.device:
+    """Under torchrun, the ranks of a machine each take a card, unless `name` gives one."""
     import torch
 
     from flatout.bench.machine import resolve_device
 
     device = resolve_device(f"cuda:{name}" if name and name.isdecimal() else name)
-    if device.type == "cuda" and team.local_size > 1:
+    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if world_size > 1 else 1
+    if device.type == "cuda" and local_size > 1:
+        local_rank = int(os.environ["LOCAL_RANK"])
         cards = torch.cuda.device_count() if name in (None, "cuda") else 1
-        if team.local_size > cards and team.local_rank == 0:
+        if local_size > cards and local_rank == 0:
             _warn("several ranks share a card, and will disturb each other's timings")
         if cards > 1:
-            return torch.device("cuda", team.local_rank % cards)
+            return torch.device("cuda", local_rank % cards)
     return device
 
 
-def _listed(path: Path) -> list[Problem]:
-    from flatout.padding.log import read_shapes
+def _listed(path: Path) -> list[Gemm]:
+    from flatout.padding.training.logs import read_shapes
 
     listed = read_shapes(path)
-    unaligned = [problem for problem in listed if not problem.is_aligned]
+    unaligned = [gemm for gemm in listed if not gemm.is_aligned]
     if not unaligned:
         raise BadFileError(path, "has only aligned shapes, which need no padding")
     if len(unaligned) < len(listed):
@@ -255,8 +257,8 @@ def _listed(path: Path) -> list[Problem]:
 
 def _drawn(
     seed: int, limits: Limits, dtypes: Sequence[Dtype] | None, model_like: bool
-) -> Iterator[Problem]:
-    from flatout.padding import shapes
+) -> Iterator[Gemm]:
+    from flatout.padding.training import shapes
 
     draw = shapes.model_like if model_like else shapes.generated
     return draw(seed, limits, [each.value for each in Dtype if not dtypes or each in dtypes])

@@ -1,9 +1,8 @@
 """Matrix products that are padded to aligned sizes wherever a learned model says it is faster."""
 
 from flatout.padding.decide import use_model
-from flatout.padding.modules import PaddedLinear, convert
+from flatout.padding.modules import PaddedLinear, compile_options, convert
 from flatout.padding.ops import addmm, bmm, linear, mm
-from flatout.padding.options import compile_options
 
 __all__ = [
     "PaddedLinear",

@@ -6,10 +6,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from flatout.padding.checks import check_bias, check_operands
 from flatout.padding.decide import plan_for
+from flatout.padding.gemm import Choice, check_bias, check_operands, is_transposed
 from flatout.padding.plan import torch_product
-from flatout.padding.problem import Choice, is_transposed
 from flatout.runtime.backend import backend, current_backend
 from flatout.runtime.dispatch import is_ordinary
 from flatout.runtime.faults import raise_pending_fault

@@ -1,4 +1,4 @@
-"""A rough cost model, in microseconds.
+"""A rough cost model, in microseconds, and the features of a product that a tree may split on.
 
 The constants are a least-squares fit to 5,400 products on an H200, with a typical error of 14%.
 They only have to put products in order: a tree learns where its own card's thresholds lie. Stored
@@ -8,7 +8,7 @@ trees split on these estimates, so the constants must not change.
 import math
 from typing import NamedTuple
 
-from flatout.padding.problem import Choice, Problem, Recipe, recipe_for, stagger_period
+from flatout.padding.gemm import CHOICES, Choice, Gemm, Recipe, recipe_for, stagger_period
 from flatout.runtime.integers import round_up
 
 
@@ -48,35 +48,75 @@ _HOST_CALL, _HOST_STEP, _HOST_STAGGER = 15.0, 9.0, 57.0
 _LEAST_WORTH_TIMING = 20.0
 
 
-def estimate(problem: Problem, choice: Choice) -> float:
-    recipe = recipe_for(problem, choice)
-    on_device, on_host = _product(problem, recipe), _HOST_CALL
+def estimate(gemm: Gemm, choice: Choice) -> float:
+    recipe = recipe_for(gemm, choice)
+    on_device, on_host = _product(gemm, recipe), _HOST_CALL
     if recipe is not None:
-        copies = recipe.copied_sizes(problem)
+        copies = recipe.copied_sizes(gemm)
         on_device += sum(copies) / _COPY_RATE + len(copies) * _COPY_LATENCY
-        on_device += _rearranging(problem, recipe)
+        on_device += _rearranging(gemm, recipe)
         on_host += (1 + len(copies)) * _HOST_STEP + recipe.staggered * _HOST_STAGGER
-    return on_device if problem.compiled else max(on_device, on_host)
+    return on_device if gemm.compiled else max(on_device, on_host)
 
 
-def is_worth_timing(problem: Problem) -> bool:
-    return _product(problem, None) >= _LEAST_WORTH_TIMING
+def is_worth_timing(gemm: Gemm) -> bool:
+    return _product(gemm, None) >= _LEAST_WORTH_TIMING
 
 
-def _product(problem: Problem, recipe: Recipe | None) -> float:
-    alignment = 16 if recipe else min(problem.row_alignments)
-    kernels = _KERNELS[problem.dtype][4 if alignment == 8 else alignment]
-    sizes = recipe or problem
+def _product(gemm: Gemm, recipe: Recipe | None) -> float:
+    alignment = 16 if recipe else min(gemm.row_alignments)
+    kernels = _KERNELS[gemm.dtype][4 if alignment == 8 else alignment]
+    sizes = recipe or gemm
     m, k, n = sizes.m, sizes.k, sizes.n
     tiled_flops = 2 * round_up(m, 64) * round_up(k, 32) * round_up(n, 64)
-    moving = problem.itemsize * ((m + n) * k / kernels.bytes_read + m * n / kernels.bytes_written)
+    moving = gemm.itemsize * ((m + n) * k / kernels.bytes_read + m * n / kernels.bytes_written)
     latency = kernels.latency + kernels.ramp * min(k / 1024, 1)
-    return problem.batch * math.hypot(tiled_flops / kernels.flops, moving) + latency
+    return gemm.batch * math.hypot(tiled_flops / kernels.flops, moving) + latency
 
 
-def _rearranging(problem: Problem, recipe: Recipe) -> float:
-    m, k, n = problem.m, problem.k, problem.n
+def _rearranging(gemm: Gemm, recipe: Recipe) -> float:
+    m, k, n = gemm.m, gemm.k, gemm.n
     if recipe.staggered:  # Each interleaved matrix reads all of B, and the edges all of A.
-        rereading = (stagger_period(problem) - 1) * k * n / _REREAD_RATE + m * k / _EDGE_RATE
-        return _EDGE_LATENCY + problem.itemsize * rereading
-    return recipe.transposed_result * problem.batch * m * n * problem.itemsize / _TRANSPOSE_RATE
+        rereading = (stagger_period(gemm) - 1) * k * n / _REREAD_RATE + m * k / _EDGE_RATE
+        return _EDGE_LATENCY + gemm.itemsize * rereading
+    return recipe.transposed_result * gemm.batch * m * n * gemm.itemsize / _TRANSPOSE_RATE
+
+
+def features_of(gemm: Gemm) -> dict[str, float]:
+    """What a model may ask about a product. Stored models refer to these by name: only add to them.
+
+    Alignments are in bytes. A gain is a ratio of estimated times.
+    """
+    m, k, n = gemm.m, gemm.k, gemm.n
+    a_alignment, b_alignment, result_alignment = gemm.row_alignments
+    none, pad_all, layout, staggered = (estimate(gemm, choice) for choice in CHOICES)
+    recipe = recipe_for(gemm, "layout")
+    return {
+        "m": m,
+        "k": k,
+        "n": n,
+        "batch": gemm.batch,
+        "shortest_side": min(m, k, n),
+        "shortest_result_side": min(m, n),
+        "result_elements": gemm.batch * m * n,
+        "flops": gemm.flops,
+        "bytes": gemm.bytes,
+        "flops_per_byte": gemm.flops / gemm.bytes,
+        "itemsize": gemm.itemsize,
+        "tensor_cores": gemm.dtype != "float32",
+        "transposed_a": gemm.transposed_a,
+        "transposed_b": gemm.transposed_b,
+        "compiled": gemm.compiled,
+        "operand_alignment": min(a_alignment, b_alignment),
+        "result_alignment": result_alignment,
+        "alignment": min(gemm.row_alignments),
+        "layout_copied_share": recipe.copied_bytes(gemm) / gemm.bytes if recipe else 0,
+        "estimated_microseconds": none,
+        "padding_gain": none / min(pad_all, layout, staggered),
+        "layout_gain": none / layout,
+        "layout_gain_over_all": pad_all / layout,
+        "staggered_gain_over_layout": layout / staggered,
+    }
+
+
+FEATURES = tuple(features_of(Gemm(1, 1, 1, "float16")))

@@ -1,4 +1,9 @@
-"""An Inductor pass that pads a graph's matrix products."""
+"""An Inductor pass that pads a graph's matrix products. Importing this module loads Inductor.
+
+It times nothing. It writes the padding into the graph, so that Inductor fuses the copies with their
+neighbours. A staggered, unsure or dynamically shaped product instead becomes a call of an operator,
+which decides when it first runs, and cannot fuse.
+"""
 
 import functools
 import hashlib
@@ -9,26 +14,28 @@ from typing import Any, cast
 
 import torch
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._inductor import config, custom_graph_pass
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from flatout.padding.autograd import forward_only_op
 from flatout.padding.decide import current_model, predict
+from flatout.padding.gemm import Gemm, Recipe, describe, recipe_for
 from flatout.padding.plan import bias_padding
-from flatout.padding.problem import Problem, Recipe, describe, recipe_for
+from flatout.runtime import private
 
 PASS_OPTION = "post_grad_custom_post_pass"
 
+config, custom_graph_pass = private.inductor_passes()
+_Pass: Any = custom_graph_pass.CustomGraphPass
+
 aten = torch.ops.aten
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
-_RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
+_RESHAPES = (aten.view.default, aten.reshape.default, private.unsafe_view_op())
 _VIEWS = (*_RESHAPES, aten.slice.Tensor)
 _REDUCTIONS = ("amax.", "argmax.", "mean.", "prepare_softmax_online.", "sum.", "var_mean.")
 _CAST = torch.ops.prims.convert_element_type.default
 
 
-class _NoSuchPass(custom_graph_pass.CustomGraphPass):
+class _NoSuchPass(_Pass):
     """Stands in for a kind of pass that torch 2.11 lacks."""
 
 
@@ -37,7 +44,7 @@ _InferenceAwarePass: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraph
 
 class PaddingPass(_InferenceAwarePass):
     def __init__(self, earlier: Sequence[Callable[..., None]]) -> None:
-        self._earlier = tuple(earlier)
+        self.earlier = tuple(earlier)
 
     @classmethod
     def after(cls, options: Mapping[str, Any]) -> "PaddingPass":
@@ -48,7 +55,7 @@ class PaddingPass(_InferenceAwarePass):
         return cls(passes if isinstance(passes, list | tuple) else [passes] if passes else [])
 
     def __call__(self, graph: fx.Graph, is_inference: bool = False) -> None:
-        for earlier in self._earlier:
+        for earlier in self.earlier:
             if isinstance(earlier, _InferenceAwarePass):
                 earlier(graph, is_inference=is_inference)
             else:
@@ -59,14 +66,14 @@ class PaddingPass(_InferenceAwarePass):
 
     def __eq__(self, other: object) -> bool:
         """Dynamo compares options, and would compile each block anew for a pass of its own."""
-        return isinstance(other, PaddingPass) and self._earlier == other._earlier
+        return isinstance(other, PaddingPass) and self.earlier == other.earlier
 
     def __hash__(self) -> int:
-        return hash(self._earlier)
+        return hash(self.earlier)
 
     def uuid(self) -> Any:
         """None, which turns Inductor's cache off, if one of the user's passes has no identity."""
-        others = [getattr(earlier, "uuid", lambda: None)() for earlier in self._earlier]
+        others = [getattr(earlier, "uuid", lambda: None)() for earlier in self.earlier]
         if any(identity is None for identity in others):
             return None
         model = hashlib.sha256(repr(current_model()).encode()).hexdigest()
@@ -77,26 +84,26 @@ def _pad(node: fx.Node) -> None:
     *bias, a, b = cast(tuple[fx.Node, ...], node.args)
     if not all("val" in each.meta for each in (node, *bias, a, b)):
         return
-    problem = describe(a.meta["val"], b.meta["val"], compiled=True)
+    gemm = describe(a.meta["val"], b.meta["val"], compiled=True)
     is_dynamic = has_free_symbols((a.meta["val"], b.meta["val"]))
-    if problem is None or problem.is_aligned or (is_dynamic and not recipe_for(problem, "layout")):
+    if gemm is None or gemm.is_aligned or (is_dynamic and not recipe_for(gemm, "layout")):
         return
-    problem = replace(
-        problem,
+    gemm = replace(
+        gemm,
         prepadded_a=_is_pointwise(_source(a)),
         prepadded_b=_is_pointwise(_source(b)),
         fused_trim=_has_fusable_users(node),
     ).normalised()
-    answer = predict(problem, a.meta["val"].device)
-    can_stagger = node.target is aten.mm.default and not problem.fused_trim
+    answer = predict(gemm, a.meta["val"].device)
+    can_stagger = node.target is aten.mm.default and not gemm.fused_trim
     choice = next(choice for choice in answer.ranking if can_stagger or choice != "staggered")
-    recipe = recipe_for(problem, choice)
+    recipe = recipe_for(gemm, choice)
     if answer.sure and recipe is None:
         return
 
     with node.graph.inserting_before(node):
         if answer.sure and recipe and not (is_dynamic or recipe.staggered):
-            replacement = _spell_out(node, problem, recipe)
+            replacement = _spell_out(node, gemm, recipe)
         else:
             scales = (node.kwargs.get(name, 1) for name in ("beta", "alpha"))
             fixed = choice if answer.sure and not is_dynamic else None
@@ -105,13 +112,13 @@ def _pad(node: fx.Node) -> None:
     node.graph.erase_node(node)
 
 
-def _spell_out(node: fx.Node, problem: Problem, recipe: Recipe) -> fx.Node:
+def _spell_out(node: fx.Node, gemm: Gemm, recipe: Recipe) -> fx.Node:
     """The recipe in torch's own operations, whose copies Inductor fuses with their neighbours."""
     *bias, a, b = cast(tuple[fx.Node, ...], node.args)
-    if recipe.copies_a(problem):
-        a = _zero_pad(a, recipe.m - problem.m, recipe.k - problem.k, recipe.transposed_a)
-    if recipe.copies_b(problem):
-        b = _zero_pad(b, recipe.k - problem.k, recipe.n - problem.n, recipe.transposed_b)
+    if recipe.copies_a(gemm):
+        a = _zero_pad(a, recipe.m - gemm.m, recipe.k - gemm.k, recipe.transposed_a)
+    if recipe.copies_b(gemm):
+        b = _zero_pad(b, recipe.k - gemm.k, recipe.n - gemm.n, recipe.transposed_b)
     if bias and any(widths := bias_padding(bias[0].meta["val"].shape, recipe)):
         bias = [_call(aten.constant_pad_nd.default, bias[0], widths)]
 
@@ -120,8 +127,8 @@ def _spell_out(node: fx.Node, problem: Problem, recipe: Recipe) -> fx.Node:
         result = _transpose(_call(node.target, *bias, _transpose(b), _transpose(a), **node.kwargs))
     else:
         result = _call(node.target, *bias, a, b, **node.kwargs)
-    result = _call(aten.slice.Tensor, result, -2, 0, problem.m)
-    result = _call(aten.slice.Tensor, result, -1, 0, problem.n)
+    result = _call(aten.slice.Tensor, result, -2, 0, gemm.m)
+    result = _call(aten.slice.Tensor, result, -1, 0, gemm.n)
     if result.meta["val"].stride() == node.meta["val"].stride():
         return result
     return _call(aten.clone.default, result, memory_format=torch.contiguous_format)
@@ -141,7 +148,7 @@ def _transpose(matrix: fx.Node) -> fx.Node:
 def _call(target: Any, first: fx.Node, /, *arguments: Any, **keywords: Any) -> fx.Node:
     """Add a node, with the fake result that Inductor's later stages read."""
     node = first.graph.call_function(target, (first, *arguments), keywords)
-    with first.meta["val"].fake_mode, enable_python_dispatcher():
+    with first.meta["val"].fake_mode, private.python_dispatcher():
         node.meta["val"] = target(*fx.map_arg(node.args, lambda each: each.meta["val"]), **keywords)
     return node
 

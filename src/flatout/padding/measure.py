@@ -10,9 +10,10 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from flatout.padding.gemm import DTYPES, Choice, Gemm, Recipe, recipe_for
 from flatout.padding.plan import Plan, torch_product
-from flatout.padding.problem import DTYPES, Choice, Problem, Recipe, float32_precision, recipe_for
 from flatout.runtime.backend import use_kernel
+from flatout.runtime.private import float32_precision
 from flatout.runtime.timing import call_time, unstalled_time
 
 Times = dict[Choice, float]  # Seconds a call.
@@ -22,7 +23,7 @@ _SAMPLE_SECONDS, _MOST_CALLS = 4e-4, 3
 _FIRST_HOLD, _LONGEST_HOLD = 3e-4, 5e-3
 # A choice that is this much slower than the best is not timed again. Nor is a call this long, to
 # which the clock's noise is nothing.
-_OUT_OF_THE_RACE, _LONG_SECONDS = 1.2, 4e-3
+_TOO_SLOW, _LONG_SECONDS = 1.2, 4e-3
 
 # What a call costs the host depends on the steps that it queues, and not on their sizes. A busy
 # host's speed swings threefold, so the recent timings of the same steps are pooled.
@@ -30,15 +31,15 @@ _host_seconds: dict[Hashable, deque[float]] = defaultdict(lambda: deque(maxlen=2
 
 
 def time_choices(
-    problem: Problem, a: Tensor, b: Tensor, choices: Sequence[Choice], *, rounds: int = 3
+    gemm: Gemm, a: Tensor, b: Tensor, choices: Sequence[Choice], *, rounds: int = 3
 ) -> Times:
-    """The best time of each choice over interleaved rounds. Twins are timed as one."""
-    recipes = {choice: recipe_for(problem, choice) for choice in choices}
+    """The best time of each choice over interleaved rounds. Equal recipes are timed once."""
+    recipes = {choice: recipe_for(gemm, choice) for choice in choices}
     clocks = {
         recipe: _Clock(
-            _work(problem, recipe, a, b),
+            _work(gemm, recipe, a, b),
             a.device,
-            None if problem.compiled else _host_seconds[_steps(problem, recipe), use_kernel(a)],
+            None if gemm.compiled else _host_seconds[_steps(gemm, recipe), use_kernel(a)],
         )
         for recipe in dict.fromkeys(recipes.values())
     }
@@ -46,7 +47,7 @@ def time_choices(
     for _ in range(rounds):
         for clock in running:
             clock.sample()
-        limit = min(_OUT_OF_THE_RACE * min(each.seconds for each in running), _LONG_SECONDS)
+        limit = min(_TOO_SLOW * min(each.seconds for each in running), _LONG_SECONDS)
         if not (running := [clock for clock in running if clock.seconds <= limit]):
             break
     return {choice: clocks[recipe].seconds for choice, recipe in recipes.items()}
@@ -92,19 +93,19 @@ class _Clock:
             self._host_pool.append(time.perf_counter() - start)
 
 
-def _steps(problem: Problem, recipe: Recipe | None) -> Hashable:
+def _steps(gemm: Gemm, recipe: Recipe | None) -> Hashable:
     if recipe is None:
         return None
-    return len(recipe.copied_sizes(problem)), recipe.transposed_result, recipe.staggered
+    return len(recipe.copied_sizes(gemm)), recipe.transposed_result, recipe.staggered
 
 
-def _work(problem: Problem, recipe: Recipe | None, a: Tensor, b: Tensor) -> Callable[[], Tensor]:
+def _work(gemm: Gemm, recipe: Recipe | None, a: Tensor, b: Tensor) -> Callable[[], Tensor]:
     if recipe is None:
         return functools.partial(torch_product, a, b)
-    plan = Plan(problem, recipe, a, b, use_kernel=use_kernel(a))
-    ready_a = plan.pad_a(a) if problem.prepadded_a else None
-    ready_b = plan.pad_b(b) if problem.prepadded_b else None
-    trims_for_free = recipe.trims_for_free(problem)
+    plan = Plan(gemm, recipe, a, b, use_kernel=use_kernel(a))
+    ready_a = plan.pad_a(a) if gemm.prepadded_a else None
+    ready_b = plan.pad_b(b) if gemm.prepadded_b else None
+    trims_for_free = recipe.trims_for_free(gemm)
 
     def work() -> Tensor:
         padded_a = plan.pad_a(a) if ready_a is None else ready_a
@@ -116,10 +117,10 @@ def _work(problem: Problem, recipe: Recipe | None, a: Tensor, b: Tensor) -> Call
 
 
 @contextmanager
-def precision_of(problem: Problem) -> Iterator[None]:
-    """Turn TF32 on or off, as `problem` asks."""
+def precision_of(gemm: Gemm) -> Iterator[None]:
+    """Turn TF32 on or off, as `gemm` asks."""
     before = float32_precision()
-    torch.backends.cuda.matmul.fp32_precision = "tf32" if problem.dtype == "tf32" else "ieee"
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if gemm.dtype == "tf32" else "ieee"
     try:
         yield
     finally:
@@ -127,15 +128,15 @@ def precision_of(problem: Problem) -> Iterator[None]:
 
 
 def random_operands(
-    problem: Problem, device: torch.device, generator: torch.Generator | None = None
+    gemm: Gemm, device: torch.device, generator: torch.Generator | None = None
 ) -> tuple[Tensor, Tensor]:
     def operand(rows: int, columns: int, transposed: bool) -> Tensor:
-        batch = (problem.batch,) if problem.batch > 1 else ()
+        batch = (gemm.batch,) if gemm.batch > 1 else ()
         shape = (*batch, columns, rows) if transposed else (*batch, rows, columns)
-        values = torch.randn(shape, dtype=DTYPES[problem.dtype], device=device, generator=generator)
+        values = torch.randn(shape, dtype=DTYPES[gemm.dtype], device=device, generator=generator)
         return values.mT if transposed else values
 
     return (
-        operand(problem.m, problem.k, problem.transposed_a),
-        operand(problem.k, problem.n, problem.transposed_b),
+        operand(gemm.m, gemm.k, gemm.transposed_a),
+        operand(gemm.k, gemm.n, gemm.transposed_b),
     )

@@ -1,20 +1,48 @@
-"""A trained decision tree: its answers, its rules in words, and its JSON file."""
+"""A trained decision tree: the cards that it holds for, its answers, and its JSON file."""
 
 from __future__ import annotations
 
+import importlib.metadata
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from flatout.padding.card import Card
-from flatout.padding.estimate import is_worth_timing
-from flatout.padding.features import FEATURES, features_of
-from flatout.padding.problem import CHOICES, Choice, Problem
-from flatout.runtime.files import BadFileError, JsonFormat, StrPath
+import torch
+
+from flatout.padding.estimate import FEATURES, features_of, is_worth_timing
+from flatout.padding.gemm import Choice, Gemm
+from flatout.runtime.backend import triton_installed
+from flatout.runtime.device import device_facts
+from flatout.runtime.files import BadFileError, JsonFormat, StrPath, validated
 
 _FILE = JsonFormat("flatout-padding-model", version=1, size_limit=4 << 20)
 _MOST_DEPTH = 64
+
+
+@dataclass(frozen=True, order=True)
+class Card:
+    """`chip` is `cpu`, or a compute capability with its multiprocessors if known: `sm90x132`."""
+
+    name: str
+    chip: str
+
+    def stands_for(self, other: Card) -> bool:
+        """Whether timings from this card hold for `other`, as an H100's do for an H200."""
+        return self.chip in (other.chip, other.chip.partition("x")[0])
+
+
+def card_of(device: torch.device) -> Card:
+    if device.type != "cuda":
+        return Card(device.type.upper(), device.type)
+    facts = device_facts(device)
+    maker = "sm" if facts.is_nvidia else "amd"  # torch gives an MI250 an H100's capability.
+    return Card(facts.name, "{}{}{}x{}".format(maker, *facts.capability, facts.multiprocessors))
+
+
+def software() -> str:
+    triton = f" triton {importlib.metadata.version('triton')}" if triton_installed() else ""
+    return f"torch {torch.__version__}{triton}"
 
 
 @dataclass(frozen=True)
@@ -23,10 +51,14 @@ class Leaf:
     sure: bool
     samples: int
 
-    def calls_for_timing(self, problem: Problem) -> bool:
+    def __post_init__(self) -> None:
+        if not {"none", "all"} <= set(self.ranking):
+            raise ValueError("a leaf's ranking lacks 'none' or 'all'")
+
+    def calls_for_timing(self, gemm: Gemm) -> bool:
         """Free copies are lost to a product that waits to be timed, so there a guess is better."""
-        is_fair_guess = self.samples > 0 and problem.has_free_copy
-        return not self.sure and not is_fair_guess and is_worth_timing(problem)
+        is_fair_guess = self.samples > 0 and gemm.has_free_copy
+        return not self.sure and not is_fair_guess and is_worth_timing(gemm)
 
 
 @dataclass(frozen=True)
@@ -49,13 +81,13 @@ class Model:
     def covers(self, card: Card) -> bool:
         return any(own.stands_for(card) for own in self.cards)
 
-    def predict(self, problem: Problem) -> Leaf:
-        """The leaf that `problem` falls in, made unsure if nothing like it was seen."""
-        features = features_of(problem)
+    def predict(self, gemm: Gemm) -> Leaf:
+        """The leaf that `gemm` falls in, made unsure if nothing like it was seen."""
+        features = features_of(gemm)
         node = self.tree
         while isinstance(node, Split):
             node = node.at_most if features[node.feature] <= node.threshold else node.above
-        ranges = self.seen.get(problem.dtype)
+        ranges = self.seen.get(gemm.dtype)
         if ranges and all(low <= features[name] <= high for name, (low, high) in ranges.items()):
             return node
         return Leaf(node.ranking, sure=False, samples=0)
@@ -77,13 +109,8 @@ class Model:
 
     @staticmethod
     def load(path: StrPath) -> Model:
-        document = _FILE.read(path)
-        try:
-            return _parse_model(document)
-        except KeyError as error:
-            raise BadFileError(path, f"is damaged: it lacks {error}") from error
-        except (TypeError, ValueError, OverflowError) as error:
-            raise BadFileError(path, f"is damaged: {error}") from error
+        stored = validated(path, _FILE.read(path), _StoredModel)
+        return Model(stored.cards, stored.software, stored.seen, _subtree(path, stored.tree, 0))
 
 
 def _rules(node: Leaf | Split, indent: str) -> Iterator[str]:
@@ -97,49 +124,47 @@ def _rules(node: Leaf | Split, indent: str) -> Iterator[str]:
     yield from _rules(node.above, indent + "  ")
 
 
-def _parse_model(document: dict[str, Any]) -> Model:
-    cards = tuple(
-        Card(_typed(card["name"], str), _typed(card["chip"], str))
-        for card in _typed(document["cards"], list)
-    )
-    if not cards:
-        raise ValueError("it names no card")
-    software = tuple(_typed(name, str) for name in _typed(document["software"], list))
-    seen = {
-        dtype: {
-            _feature(name): (_number(low), _number(high))
-            for name, (low, high) in _typed(ranges, dict).items()
-        }
-        for dtype, ranges in _typed(document["seen"], dict).items()
-    }
-    return Model(cards, software, seen, _parse_node(document["tree"], depth=0))
+# Splits and leaves are stored without a tag, so msgspec takes the tree one node at a time.
 
 
-def _parse_node(node: Any, depth: int) -> Leaf | Split:
+@dataclass
+class _StoredModel:
+    cards: tuple[Card, ...]
+    software: tuple[str, ...]
+    seen: dict[str, dict[str, tuple[float, float]]]
+    tree: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        if not self.cards:
+            raise ValueError("it names no card")
+        for ranges in self.seen.values():
+            for feature, bounds in ranges.items():
+                _check_feature(feature, *bounds)
+
+
+@dataclass
+class _StoredSplit:
+    feature: str
+    threshold: float
+    at_most: dict[str, Any]
+    above: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        _check_feature(self.feature, self.threshold)
+
+
+def _subtree(path: StrPath, node: dict[str, Any], depth: int) -> Leaf | Split:
     if depth > _MOST_DEPTH:
-        raise ValueError(f"its tree is more than {_MOST_DEPTH} deep")
-    if "feature" in _typed(node, dict):
-        branches = (_parse_node(node[side], depth + 1) for side in ("at_most", "above"))
-        return Split(_feature(node["feature"]), _number(node["threshold"]), *branches)
-    ranking = tuple(_typed(node["ranking"], list))
-    if not {"none", "all"} <= set(ranking) <= set(CHOICES):
-        raise ValueError(f"{list(ranking)} is no ranking of {', '.join(CHOICES)}")
-    return Leaf(ranking, _typed(node["sure"], bool), _typed(node["samples"], int))
+        raise BadFileError(path, f"is damaged: its tree is more than {_MOST_DEPTH} deep")
+    if "feature" not in node:
+        return validated(path, node, Leaf)
+    split = validated(path, node, _StoredSplit)
+    branches = (_subtree(path, side, depth + 1) for side in (split.at_most, split.above))
+    return Split(split.feature, split.threshold, *branches)
 
 
-def _typed(value: Any, kind: type) -> Any:
-    if type(value) is not kind:
-        raise TypeError(f"{value!r:.40} should be of type {kind.__name__}")
-    return value
-
-
-def _number(value: Any) -> float:
-    if type(value) not in (int, float) or not math.isfinite(value):
-        raise TypeError(f"{value!r:.40} should be a finite number")
-    return float(value)
-
-
-def _feature(name: Any) -> str:
+def _check_feature(name: str, *bounds: float) -> None:
     if name not in FEATURES:
         raise ValueError(f"{name!r:.40} is no feature")
-    return str(name)
+    if not all(map(math.isfinite, bounds)):
+        raise ValueError(f"a bound on {name} is not a finite number")

@@ -1,10 +1,8 @@
 """torch's matrix products, padded where that is faster.
 
-Each function first offers its call to torch, if the shortcut knows it. Should torch refuse the
+Each function first offers its call to torch, if `look_up` allows. Should torch refuse the
 arguments, the long way round finds and names the bad one.
 """
-
-from collections.abc import Hashable
 
 import torch
 import torch.nn.functional as F
@@ -12,15 +10,14 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from flatout.padding.autograd import PaddedProduct, padded_product_op
-from flatout.padding.checks import check_bias, check_operands
-from flatout.padding.decide import plan_for
+from flatout.padding.decide import UNRECOGNISABLE, Record, leave_to_torch, look_up, plan_for
+from flatout.padding.gemm import CHOICES, Choice, check_bias, check_operands
 from flatout.padding.plan import torch_product
-from flatout.padding.problem import CHOICES, Choice
-from flatout.padding.shortcut import UNRECOGNISABLE, remember, signature
 from flatout.runtime.checks import KERNEL_FLOATS, check_choice, check_tensor
 from flatout.runtime.device import is_capturing
 from flatout.runtime.dispatch import is_dense, is_ordinary
 from flatout.runtime.faults import raise_pending_fault
+from flatout.runtime.private import is_autocasting
 
 # Even where the forward product is best left alone, from this size on the backward ones get their
 # own decisions. Below it, a Python autograd function costs more than they could gain.
@@ -29,20 +26,36 @@ _REFUSALS = (RuntimeError, TypeError)
 
 
 def mm(a: Tensor, b: Tensor, *, choice: Choice | None = None) -> Tensor:
-    """`torch.mm`: the contiguous m × n product of `a`, m × k, and `b`, k × n.
+    """`torch.mm`, padded with zeros to aligned sizes where that is faster.
+
+    Only float16, bfloat16 and float32 are padded. Values differ from torch's as one cuBLAS kernel's
+    rounding differs from another's. Gradients of any order, autocast, CUDA graphs and
+    `torch.compile(fullgraph=True)` work.
 
     Args:
-        choice: Pad in this way, and not as the model decides: `"none"`, `"all"`, `"layout"` or
-            `"staggered"`.
+        a: [m, k], with any strides.
+        b: [k, n], with any strides, and the dtype and device of `a`.
+        choice: Pad in this way, and not as the model decides.
+
+            - `"none"`: nothing.
+            - `"all"`: m, k and n, as Inductor does. A copied operand becomes row-major.
+            - `"layout"`: only the dimensions along which a matrix is contiguous, in copies that
+              keep the order. The result is computed by rows or by columns, whichever copies less.
+            - `"staggered"`: the operands only, and the result is written in place. It needs an
+              unaligned n of at least 256, an m of at least 64, no bias and no batch, and otherwise
+              means `"layout"`.
+
+    Returns:
+        `a @ b`: [m, n], contiguous, in the dtype that torch would give.
     """
     raise_pending_fault()
-    call = signature("mm", a, b) if choice is None else UNRECOGNISABLE
-    if call is None:
+    record = look_up("mm", a, b) if choice is None else UNRECOGNISABLE
+    if record is None:
         try:
             return torch.mm(a, b)
         except _REFUSALS:
             pass
-    return _product(a, b, None, 1.0, 1.0, choice, 2, call)
+    return _product(a, b, None, 1.0, 1.0, choice, 2, record)
 
 
 def addmm(
@@ -54,38 +67,69 @@ def addmm(
     alpha: float = 1.0,
     choice: Choice | None = None,
 ) -> Tensor:
-    """`torch.addmm`: `beta * bias + alpha * (a @ b)`. See `mm`."""
+    """`torch.addmm`, padded where that is faster, as `mm` is.
+
+    Args:
+        bias: Broadcasts to [m, n], and has the dtype and device of `a`.
+        a: [m, k].
+        b: [k, n].
+        beta: Scales `bias`. With 0, its NaNs and infinities are ignored.
+        alpha: Scales the product.
+        choice: As for `mm`.
+
+    Returns:
+        `beta * bias + alpha * (a @ b)`: [m, n], contiguous.
+    """
     raise_pending_fault()
-    call = signature("addmm", a, b) if choice is None else UNRECOGNISABLE
-    if call is None:
+    record = look_up("addmm", a, b) if choice is None else UNRECOGNISABLE
+    if record is None:
         try:
             return torch.addmm(bias, a, b, beta=beta, alpha=alpha)
         except _REFUSALS:
             pass
     if bias is None:
         raise TypeError("bias is None; it must be a tensor")
-    return _product(a, b, bias, beta, alpha, choice, 2, call)
+    return _product(a, b, bias, beta, alpha, choice, 2, record)
 
 
 def bmm(a: Tensor, b: Tensor, *, choice: Choice | None = None) -> Tensor:
-    """`torch.bmm`: the products of two batches of matrices. See `mm`."""
+    """`torch.bmm`, padded where that is faster, as `mm` is.
+
+    Args:
+        a: [batch, m, k].
+        b: [batch, k, n], with the dtype and device of `a`.
+        choice: As for `mm`.
+
+    Returns:
+        `a[i] @ b[i]` for each i: [batch, m, n], contiguous.
+    """
     raise_pending_fault()
-    call = signature("bmm", a, b) if choice is None else UNRECOGNISABLE
-    if call is None:
+    record = look_up("bmm", a, b) if choice is None else UNRECOGNISABLE
+    if record is None:
         try:
             return torch.bmm(a, b)
         except _REFUSALS:
             pass
-    return _product(a, b, None, 1.0, 1.0, choice, 3, call)
+    return _product(a, b, None, 1.0, 1.0, choice, 3, record)
 
 
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, choice: Choice | None = None
 ) -> Tensor:
-    """`torch.nn.functional.linear`: `x @ weight.T + bias`, for `x` of shape [..., inputs]."""
+    """`torch.nn.functional.linear`, padded where that is faster, as `mm` is.
+
+    Args:
+        x: [..., inputs].
+        weight: [outputs, inputs], with the dtype and device of `x`.
+        bias: [outputs], or None.
+        choice: As for `mm`.
+
+    Returns:
+        `x @ weight.T + bias`: [..., outputs].
+    """
     raise_pending_fault()
-    call = signature("linear", x, weight) if choice is None else UNRECOGNISABLE
-    if call is None:
+    record = look_up("linear", x, weight) if choice is None else UNRECOGNISABLE
+    if record is None:
         try:
             return F.linear(x, weight, bias)
         except _REFUSALS:
@@ -101,8 +145,8 @@ def linear(
     if not inputs or (isinstance(bias, Tensor) and bias.ndim > 1):
         return F.linear(x, weight, bias)
     if x.ndim == 2:
-        return _product(x, weight.t(), bias, 1.0, 1.0, choice, 2, call)
-    result = _product(x.reshape(-1, inputs), weight.t(), bias, 1.0, 1.0, choice, 2, call)
+        return _product(x, weight.t(), bias, 1.0, 1.0, choice, 2, record)
+    result = _product(x.reshape(-1, inputs), weight.t(), bias, 1.0, 1.0, choice, 2, record)
     return result.view(*x.shape[:-1], outputs)
 
 
@@ -114,7 +158,7 @@ def _product(
     alpha: float,
     choice: Choice | None,
     ndim: int,
-    call: Hashable | None,
+    record: Record | None,
 ) -> Tensor:
     if choice is not None:
         check_choice("choice", choice, CHOICES)
@@ -131,14 +175,14 @@ def _product(
             check_tensor("bias", bias)
         return torch_product(a, b, bias, beta, alpha)
 
-    if torch._C._is_any_autocast_enabled():
+    if is_autocasting():
         a, b, bias = _autocast(a), _autocast(b), None if bias is None else _autocast(bias)
     if bias is not None:
         check_bias(bias, a, b)
     plan = plan_for(a, b, bias is None, choice)
     if plan is None and not _may_pad_backward(a, b):
         if not is_capturing(a.device):  # Or the decision may have been a guess.
-            remember(call)
+            leave_to_torch(record)
         return torch_product(a, b, bias, beta, alpha)
     if torch.is_grad_enabled() and (
         a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad)

@@ -6,11 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from flatout.padding import autoheuristic, table
-from flatout.padding.card import Card
-from flatout.padding.dataset import load_samples, read_log
-from flatout.padding.log import read_shapes
-from flatout.padding.problem import Problem
+from flatout.padding.gemm import Gemm
+from flatout.padding.model import Card
+from flatout.padding.training import logs, table
+from flatout.padding.training.logs import load_samples, read_log, read_shapes
 from flatout.runtime.files import BadFileError
 from support.padding_fixtures import made_up_samples, write_log
 
@@ -18,7 +17,7 @@ SAMPLES = list(made_up_samples(4))
 SHAPES = "m,k,n,dtype,transposed_b\n8192,768,50257,bfloat16,1\n5,7,9,tf32,0\n"
 PYTORCH_LOG = (
     '{"shared_memory": 232448, "device_capa": [9, 0], "name": "pad_mm"}\n'
-    + autoheuristic.header(torch.device("cpu")).splitlines(keepends=True)[1]
+    + logs.autoheuristic_header(torch.device("cpu")).splitlines(keepends=True)[1]
     + "".join(
         f"801,900,1001,1,801,1001,1,3,0,3,4,4,torch.float32,torch.float32,False,True,True,{timing}\n"
         for timing in ("orig,0.5", "pad,0.25", "orig,9.0", "pad,0.125", "orig,0.75", "pad,0.375")
@@ -49,11 +48,12 @@ RESAVED = {
 
 @pytest.mark.parametrize("change", RESAVED)
 @pytest.mark.parametrize("kind", ["log", "pytorch", "shapes"])
+@pytest.mark.quick
 def test_files_as_people_save_them(tmp_path, change, kind):
     def read():
         if kind == "shapes":
             return read_shapes(path)
-        return [(s.problem, s.seconds, s.card.chip) for s in load_samples([path])]
+        return [(s.gemm, s.seconds, s.card.chip) for s in load_samples([path])]
 
     path = write_log(tmp_path / "file.csv", SAMPLES)
     path.write_text({"log": path.read_text(), "pytorch": PYTORCH_LOG, "shapes": SHAPES}[kind])
@@ -62,6 +62,7 @@ def test_files_as_people_save_them(tmp_path, change, kind):
     assert read() == clean
 
 
+@pytest.mark.quick
 def test_a_log_reads_back(tmp_path):
     samples = read_log(write_log(tmp_path / "log.csv", SAMPLES))
     for read, written in zip(samples, SAMPLES, strict=True):
@@ -73,7 +74,7 @@ def test_pytorchs_log_gives_medians_in_seconds(tmp_path):
     (tmp_path / "log").write_text(PYTORCH_LOG)
     (sample,) = read_log(tmp_path / "log")
     flags = {"compiled": True, "prepadded_b": True, "fused_trim": True}
-    assert sample.problem == Problem(801, 900, 1001, "tf32", transposed_a=True, **flags)
+    assert sample.gemm == Gemm(801, 900, 1001, "tf32", transposed_a=True, **flags)
     assert sample.seconds == {"none": 0.75e-3, "all": 0.25e-3}
     assert sample.card.chip == "sm90"
 
@@ -84,13 +85,13 @@ def test_our_autoheuristic_header_is_pytorchs():
     context = get_context(
         torch.empty(5, 7).half(), torch.empty(9, 7).half().T, True, False, 3, 1, 7
     )
-    metadata, columns = autoheuristic.header(torch.device("cpu")).splitlines()
+    metadata, columns = logs.autoheuristic_header(torch.device("cpu")).splitlines()
     assert columns == context.get_feature_names_csv() + ",choice,feedback"
     assert (
         tuple(json.loads(metadata).values())[3:] == context.get_numerical_and_categorical_features()
     )
-    problem = Problem(5, 7, 9, "float16", transposed_b=True, prepadded_a=True)
-    row = autoheuristic.format_sample(replace(SAMPLES[0], problem=problem)).splitlines()[0]
+    gemm = Gemm(5, 7, 9, "float16", transposed_b=True, prepadded_a=True)
+    row = logs.format_for_autoheuristic(replace(SAMPLES[0], gemm=gemm)).splitlines()[0]
     assert row == context.get_feature_values_csv() + ",orig,1"
 
 
@@ -123,6 +124,7 @@ def test_a_last_line_cut_anywhere_loses_only_itself(tmp_path):
         ("m,k,n", "a,b,c", "no header with the columns m, k, n"),
     ],
 )
+@pytest.mark.quick
 def test_a_bad_log_is_refused_with_its_line(tmp_path, old, new, message):
     path = write_log(tmp_path / "log.csv", SAMPLES)
     path.write_text(path.read_text().replace(old, new))
@@ -135,7 +137,7 @@ def test_a_bad_log_is_refused_with_its_line(tmp_path, old, new, message):
 )
 def test_sizes_as_spreadsheets_show_them(tmp_path, cell):
     (tmp_path / "shapes").write_text(f"N;M;K;DType\n3;{cell};5;FP16\n")
-    assert read_shapes(tmp_path / "shapes") == [Problem(4096, 5, 3, "float16")]
+    assert read_shapes(tmp_path / "shapes") == [Gemm(4096, 5, 3, "float16")]
 
 
 @pytest.mark.parametrize(
@@ -147,10 +149,37 @@ def test_doubtful_sizes_are_refused(tmp_path, cell):
         read_shapes(tmp_path / "shapes")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("title", ["", "ÉTÉ À", "Âµ€ÀÉ’é±×§§××À’€×É", "# coding: latin-1"])
+def test_a_title_does_not_change_how_sizes_are_decoded(tmp_path, encoding, title):
+    (tmp_path / "shapes").write_bytes(f"{title}\nm;k;n\n4’096;5\xa0001;9\n".encode(encoding))
+    assert read_shapes(tmp_path / "shapes") == [Gemm(4096, 5001, 9, "bfloat16")]
+
+
+@pytest.mark.parametrize(
+    ("title", "encoding"),
+    [("Größen für", "cp850"), ("測定、結果", "shift_jis"), ("Замер", "cp1251")],
+)
+def test_a_title_in_any_code_page_is_skipped(tmp_path, title, encoding):
+    (tmp_path / "shapes").write_bytes(f"{title}\nm,k,n\n5,7,9\n".encode(encoding))
+    assert read_shapes(tmp_path / "shapes") == [Gemm(5, 7, 9, "bfloat16")]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [SHAPES.encode("utf-16")[:-1], SHAPES.encode("utf-16-le"), b"PK\3\4\x14\0\0\0\x9d"],
+    ids=["cut", "unmarked", "workbook"],
+)
+def test_what_cannot_be_decoded_is_refused_with_the_cause(tmp_path, content):
+    (tmp_path / "shapes").write_bytes(content)
+    with pytest.raises(BadFileError, match=r"is not text, or is UTF-16 .* save it as CSV in UTF-8"):
+        read_shapes(tmp_path / "shapes")
+
+
 def test_an_unknown_column_of_a_shape_list_is_pointed_out(tmp_path):
     (tmp_path / "shapes").write_text("m,k,n,transpose_a\n3,5,7,1\n")
     with pytest.warns(UserWarning, match="ignoring 'transpose_a'"):
-        assert read_shapes(tmp_path / "shapes") == [Problem(3, 5, 7, "bfloat16")]
+        assert read_shapes(tmp_path / "shapes") == [Gemm(3, 5, 7, "bfloat16")]
 
 
 def test_empty_and_huge_files_are_refused(tmp_path):
@@ -194,7 +223,7 @@ def test_a_quoted_cell_may_span_lines(tmp_path):
 
 
 def test_joined_autoheuristic_logs_must_be_from_one_card(tmp_path):
-    text = (Path(__file__).parents[1] / "fixtures" / "padding" / "autoheuristic.txt").read_text()
+    text = (Path(__file__).parents[2] / "fixtures" / "padding" / "autoheuristic.txt").read_text()
     path = tmp_path / "log"
     path.write_text(text + text.replace("[9, 0]", "[8, 0]"))
     with pytest.raises(BadFileError, match="line 5: another card's log"):

@@ -1,4 +1,9 @@
-"""Fits the tree that loses the least time."""
+"""Fits the tree that loses the least time.
+
+The tree is a scikit-learn regressor on the time that each choice loses. A leaf takes the choice
+that loses least in total, so a rare large loss outweighs many near ties. Besides sizes and
+alignments, the tree can split on the cost model's estimate of each choice's gain.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,11 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from flatout.padding.dataset import is_held_out, shape_bucket
-from flatout.padding.features import FEATURES, features_of
-from flatout.padding.log import Sample
+from flatout.padding.estimate import FEATURES, features_of
+from flatout.padding.gemm import Choice
 from flatout.padding.model import Leaf, Model, Split
-from flatout.padding.problem import Choice
+from flatout.padding.training.logs import Sample, is_held_out, shape_bucket
 from flatout.runtime.optional import require
 
 Array = NDArray[Any]
@@ -41,7 +45,7 @@ class _Data:
 
 def train(samples: Sequence[Sample], *, max_leaves: int = _LEAF_COUNTS[-1]) -> Model:
     """A model of the samples that are not held out. Cross-validation by shape sets its size."""
-    samples = [sample for sample in samples if not is_held_out(sample.problem)]
+    samples = [sample for sample in samples if not is_held_out(sample.gemm)]
     if len(samples) < _LEAST_SAMPLES:
         raise ValueError(
             f"only {len(samples)} samples are left once the held-out shapes are set aside; "
@@ -49,14 +53,14 @@ def train(samples: Sequence[Sample], *, max_leaves: int = _LEAF_COUNTS[-1]) -> M
         )
     seconds = np.array([list(sample.seconds.values()) for sample in samples])
     data = _Data(
-        np.array([list(features_of(sample.problem).values()) for sample in samples], dtype=float),
+        np.array([list(features_of(sample.gemm).values()) for sample in samples], dtype=float),
         np.log(seconds / seconds.min(axis=1, keepdims=True)),
         tuple(samples[0].seconds),
     )
-    folds = np.array([shape_bucket(sample.problem) % _FOLDS for sample in samples])
+    folds = np.array([shape_bucket(sample.gemm) % _FOLDS for sample in samples])
     sizes = [*(count for count in _LEAF_COUNTS if count < max_leaves), max_leaves]
     leaves = min(sizes, key=lambda count: _validation_loss(data, folds, count))
-    dtypes = np.array([sample.problem.dtype for sample in samples])
+    dtypes = np.array([sample.gemm.dtype for sample in samples])
     return Model(
         cards=tuple(sorted({sample.card for sample in samples})),
         software=tuple(sorted({sample.software for sample in samples})),

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flatout.padding.resize import Resize
+from flatout.padding.plan import Resize
 
 LAYOUTS = {
     "row-major": lambda x: x.contiguous(),

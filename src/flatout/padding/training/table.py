@@ -1,6 +1,5 @@
 """Reads CSV files as people and spreadsheets save them. Errors name the line and the cause."""
 
-import codecs
 import csv
 import io
 import math
@@ -10,6 +9,8 @@ import warnings
 from collections.abc import Collection, Iterator, Mapping
 from decimal import Decimal
 from typing import TypeVar
+
+import charset_normalizer
 
 from flatout.runtime.files import BadFileError, StrPath, read_bytes
 
@@ -34,7 +35,7 @@ class Table:
         self.path = path
         self.decimal_mark: str | None = None
         self.cut_line: int | None = None  # Known once the rows have been read.
-        self._lines = list(io.StringIO(_decode(path), newline=None))
+        self._lines = list(io.StringIO(_text(path), newline=None))
         self._header_index, self._delimiter, self.columns = self._find_header(required)
         self.title = self._lines[: self._header_index]
         for name in self.columns:
@@ -92,6 +93,12 @@ class Table:
                     return index, delimiter, names
         if not any(line.strip() for line in self._lines):
             raise BadFileError(self.path, "is empty")
+        if any("\0" in line for line in self._lines[:_MOST_TITLE_LINES]):
+            raise BadFileError(
+                self.path,
+                "is not text, or is UTF-16 that is damaged or has no byte-order mark; "
+                "save it as CSV in UTF-8",
+            )
         cause = f"no header with the columns {', '.join(required)} in this line or the next ones"
         raise self.error(1, cause)
 
@@ -174,16 +181,19 @@ class Row:
         )
 
 
-def _decode(path: StrPath) -> str:
-    content = read_bytes(path, size_limit=SIZE_LIMIT)
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = content.decode("utf-16", errors="replace")
-    else:
-        try:
-            text = content.decode()
-        except UnicodeDecodeError:
-            text = content.decode("cp1252", errors="replace")
-    return unicodedata.normalize("NFKC", text).replace("\ufeff", "").rstrip("\x1a")
+def _text(path: StrPath) -> str:
+    # Rows of digits have no language to judge an encoding by. So none is refused for how its text
+    # looks, and with a sample of one byte the first that fits is taken. Latin-1 fits any bytes.
+    decoded = charset_normalizer.from_bytes(
+        read_bytes(path, size_limit=SIZE_LIMIT),
+        cp_isolation=["utf_16", "utf_8", "cp1252", "latin_1"],
+        threshold=math.inf,
+        steps=1,
+        chunk_size=1,
+        preemptive_behaviour=False,
+    ).best()
+    # Joined files have byte-order marks inside, and `copy` on Windows ends them with Ctrl-Z.
+    return unicodedata.normalize("NFKC", str(decoded)).replace("\ufeff", "").rstrip("\x1a")
 
 
 def _column_name(cell: str) -> str:

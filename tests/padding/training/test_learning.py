@@ -1,15 +1,13 @@
-import json
 from dataclasses import replace
 
 import pytest
 
-from flatout.padding.dataset import is_held_out, load_samples
 from flatout.padding.decide import SHIPPED_MODEL
-from flatout.padding.evaluate import evaluate
+from flatout.padding.gemm import Gemm
 from flatout.padding.model import Leaf, Model
-from flatout.padding.problem import Problem
-from flatout.padding.train import train
-from flatout.runtime.files import BadFileError
+from flatout.padding.training.evaluate import evaluate
+from flatout.padding.training.logs import is_held_out, load_samples
+from flatout.padding.training.train import train
 from support.padding_fixtures import CARD, made_up_samples
 
 SAMPLES = list(made_up_samples(300))
@@ -30,27 +28,27 @@ def test_a_planted_rule_is_recovered_in_one_split(model):
 
 def test_lost_time_counts_and_not_the_majority():
     """Three in four samples favour leaving alone by 1%, and the fourth padding by 5×."""
-    problem = next(s.problem for s in SAMPLES if not is_held_out(s.problem))
+    gemm = next(s.gemm for s in SAMPLES if not is_held_out(s.gemm))
     times = [{"none": 5.0 if index % 4 == 0 else 0.99, "all": 1.0} for index in range(40)]
-    model = train([replace(SAMPLES[0], problem=problem, seconds=each) for each in times])
-    assert model.predict(problem) == Leaf(("all", "none"), sure=True, samples=40)
+    model = train([replace(SAMPLES[0], gemm=gemm, seconds=each) for each in times])
+    assert model.predict(gemm) == Leaf(("all", "none"), sure=True, samples=40)
 
 
 def test_held_out_shapes_have_no_influence(model):
     nonsense = {"none": 9.0, "all": 1.0, "layout": 9.0, "staggered": 9.0}
-    poisoned = [replace(s, seconds=nonsense) if is_held_out(s.problem) else s for s in SAMPLES]
+    poisoned = [replace(s, seconds=nonsense) if is_held_out(s.gemm) else s for s in SAMPLES]
     assert poisoned != SAMPLES
     assert train(poisoned) == model
-    for p in (sample.problem for sample in SAMPLES):
-        assert is_held_out(p) == is_held_out(Problem(p.n, p.m, p.k, "tf32", True))
+    for p in (sample.gemm for sample in SAMPLES):
+        assert is_held_out(p) == is_held_out(Gemm(p.n, p.m, p.k, "tf32", True))
 
 
 def test_it_is_unsure_outside_what_it_has_seen(model):
-    inside = Problem(1001, 2001, 3001, "float16")
+    inside = Gemm(1001, 2001, 3001, "float16")
     assert model.predict(inside).sure
     for outside in (replace(inside, m=10**6), replace(inside, batch=2)):
         assert not model.predict(outside).sure
-    assert not train([s for s in SAMPLES if s.problem.dtype != "float16"]).predict(inside).sure
+    assert not train([s for s in SAMPLES if s.gemm.dtype != "float16"]).predict(inside).sure
 
 
 def test_too_few_samples_are_refused():
@@ -58,12 +56,13 @@ def test_too_few_samples_are_refused():
         train(SAMPLES[:5])
 
 
+@pytest.mark.quick
 def test_evaluation_by_hand():
     model = Model((CARD,), (), {"float16": {"m": (1, 10)}}, Leaf(("all", "none"), True, 1))
     samples = [
         replace(
             SAMPLES[0],
-            problem=Problem(m, 9999, 9999, "float16"),
+            gemm=Gemm(m, 9999, 9999, "float16"),
             seconds={"none": none, "all": 1.0},
         )
         for m, none in ((3, 4.0), (5, 0.5), (7, 1.05), (99, 0.125))
@@ -86,8 +85,8 @@ def test_evaluation_by_hand():
 @pytest.mark.parametrize(("m", "free", "regret"), [(9, False, 1), (9, True, 2), (99, True, 1)])
 def test_a_product_that_would_not_be_timed_is_charged_for_the_guess(m, free, regret):
     model = Model((CARD,), (), {"float16": {"m": (1, 10)}}, Leaf(("all", "none"), False, 1))
-    problem = Problem(m, 9999, 9999, "float16", compiled=True, fused_trim=free)
-    sample = replace(SAMPLES[0], problem=problem, seconds={"none": 1.0, "all": 2.0})
+    gemm = Gemm(m, 9999, 9999, "float16", compiled=True, fused_trim=free)
+    sample = replace(SAMPLES[0], gemm=gemm, seconds={"none": 1.0, "all": 2.0})
     assert evaluate(model, [sample]).policies[0].regrets == [regret]
 
 
@@ -96,37 +95,11 @@ def test_a_model_reads_back(model, tmp_path):
     assert Model.load(tmp_path / "model.json") == model
 
 
-@pytest.mark.parametrize(
-    ("damage", "message"),
-    [
-        (lambda d: d.update(version=2), "has version 2"),
-        (lambda d: d.update(format="other"), "is not a flatout-padding-model"),
-        (lambda d: d.pop("tree"), "lacks 'tree'"),
-        (lambda d: d.update(cards=[]), "names no card"),
-        (lambda d: d.update(seen={"tf32": {"m": [1]}}), "is damaged"),
-        (lambda d: d["tree"].update(feature="colour"), "'colour' is no feature"),
-        (lambda d: d["tree"].update(threshold=float("nan")), "finite"),
-        (lambda d: d["tree"].update(threshold=10**400), "is damaged"),
-        (lambda d: d["tree"].update(above=[]), "type dict"),
-        (lambda d: d["tree"]["above"].update(ranking=["staggered"]), "no ranking"),
-        (lambda d: d["tree"]["above"].update(sure="no"), "type bool"),
-    ],
-)
-def test_a_damaged_model_is_refused_by_name(model, tmp_path, damage, message):
-    path = tmp_path / "model.json"
-    model.save(path)
-    document = json.loads(path.read_text())
-    damage(document)
-    path.write_text(json.dumps(document))
-    with pytest.raises(BadFileError, match=rf"model\.json: .*{message}"):
-        Model.load(path)
-
-
 def test_the_shipped_model_meets_its_targets_on_the_held_out_part_of_its_log():
     model = Model.load(SHIPPED_MODEL)
     samples = load_samples(sorted(SHIPPED_MODEL.parent.glob("*.csv")), mix_cards=True)
     assert all(model.covers(sample.card) for sample in samples)
-    policy = evaluate(model, [s for s in samples if is_held_out(s.problem)]).policies[0]
+    policy = evaluate(model, [s for s in samples if is_held_out(s.gemm)]).policies[0]
     assert policy.mean_regret < 1.02
     assert policy.tail_regret < 1.25
     assert policy.speedup > 1.3

@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from flatout.padding.problem import DTYPES, Problem
+from flatout.padding.gemm import DTYPES, Gemm
 
 _LARGEST_EXPONENT = 16
 # A low FLOP cap rejects nearly every draw. After this many, the range of sizes is halved.
@@ -29,62 +29,63 @@ class Limits:
     flops: float
     bytes: float
 
-    def admit(self, problem: Problem) -> bool:
-        fits = problem.flops <= self.flops and problem.bytes < self.bytes
-        return fits and not problem.is_aligned
+    def admit(self, gemm: Gemm) -> bool:
+        fits = gemm.flops <= self.flops and gemm.bytes < self.bytes
+        return fits and not gemm.is_aligned
 
 
-def generated(
-    seed: int, limits: Limits, dtypes: Sequence[str] = tuple(DTYPES)
-) -> Iterator[Problem]:
-    """Distinct products, distributed as those of PyTorch's AutoHeuristic training script."""
+def generated(seed: int, limits: Limits, dtypes: Sequence[str] = tuple(DTYPES)) -> Iterator[Gemm]:
+    """Distinct products, distributed as those of PyTorch's AutoHeuristic training script.
+
+    The three dtypes are equally likely, and a fifth of float32 products use TF32. Sizes up to
+    65,536 are uniform for half of the products, and mostly powers of two for the rest. Both
+    operands are transposed in 5% of products, and one of them in 63%. An operand is prepadded with
+    probability 0.2. About half of the products stand for compiled code, and half of those trim for
+    free. Products that are aligned or over the `limits` are drawn again.
+    """
     return _stream(_generic_product, seed, limits, dtypes)
 
 
-def model_like(
-    seed: int, limits: Limits, dtypes: Sequence[str] = tuple(DTYPES)
-) -> Iterator[Problem]:
+def model_like(seed: int, limits: Limits, dtypes: Sequence[str] = tuple(DTYPES)) -> Iterator[Gemm]:
     """Distinct products of the forward and backward passes of linear layers and attention."""
     return _stream(_model_product, seed, limits, dtypes)
 
 
 def _stream(
-    draw: Callable[[random.Random, str, Limits], Problem],
+    draw: Callable[[random.Random, str, Limits], Gemm],
     seed: int,
     limits: Limits,
     dtypes: Sequence[str],
-) -> Iterator[Problem]:
+) -> Iterator[Gemm]:
     """Ends when the limits leave nothing new to draw."""
     rng = random.Random(seed)
-    seen: set[Problem] = set()
+    seen: set[Gemm] = set()
     misses = 0
     while misses < _MOST_MISSES:
         (dtype,) = rng.choices(dtypes, [_DTYPE_WEIGHTS[dtype] for dtype in dtypes])
-        problem = draw(rng, dtype, limits)
-        if problem.prepadded_a or problem.prepadded_b or rng.random() < _COMPILED_SHARE:
-            problem = replace(problem, compiled=True, fused_trim=rng.random() < 0.5)
-        problem = problem.normalised()
+        gemm = draw(rng, dtype, limits)
+        if gemm.prepadded_a or gemm.prepadded_b or rng.random() < _COMPILED_SHARE:
+            gemm = replace(gemm, compiled=True, fused_trim=rng.random() < 0.5)
+        gemm = gemm.normalised()
         misses += 1
-        if limits.admit(problem) and problem not in seen:
-            seen.add(problem)
+        if limits.admit(gemm) and gemm not in seen:
+            seen.add(gemm)
             misses = 0
-            yield problem
+            yield gemm
 
 
-def _generic_product(rng: random.Random, dtype: str, limits: Limits) -> Problem:
+def _generic_product(rng: random.Random, dtype: str, limits: Limits) -> Gemm:
     length = rng.choice((_uniform_length, _power_length))
     exponents = range(_LARGEST_EXPONENT, 1, -1)
     for exponent, _ in itertools.product(exponents, range(_DRAWS_PER_RANGE)):
-        problem = Problem(
-            length(rng, exponent), length(rng, exponent), length(rng, exponent), dtype
-        )
-        if limits.admit(problem):
+        gemm = Gemm(length(rng, exponent), length(rng, exponent), length(rng, exponent), dtype)
+        if limits.admit(gemm):
             break
     ((transposed_a, transposed_b),) = rng.choices(
         list(_ORDER_WEIGHTS), list(_ORDER_WEIGHTS.values())
     )
     return replace(
-        problem,
+        gemm,
         transposed_a=transposed_a,
         transposed_b=transposed_b,
         prepadded_a=rng.random() < 0.2,
@@ -103,7 +104,7 @@ def _power_length(rng: random.Random, largest_exponent: int) -> int:
     return rng.randint(power + 1, 2 * power - 1)
 
 
-def _model_product(rng: random.Random, dtype: str, limits: Limits) -> Problem:
+def _model_product(rng: random.Random, dtype: str, limits: Limits) -> Gemm:
     kind = rng.random()
     if kind < 0.2:
         return _attention_product(rng, dtype)
@@ -126,17 +127,17 @@ def _model_product(rng: random.Random, dtype: str, limits: Limits) -> Problem:
             _log_uniform(rng, 3, 8192),
             rng.choice((width, _log_uniform(rng, 8, 4096))),
         )
-    forward = Problem(tokens, inputs, outputs, dtype, transposed_b=True)
-    input_gradient = Problem(tokens, outputs, inputs, dtype)
-    weight_gradient = Problem(outputs, tokens, inputs, dtype, transposed_a=True)
+    forward = Gemm(tokens, inputs, outputs, dtype, transposed_b=True)
+    input_gradient = Gemm(tokens, outputs, inputs, dtype)
+    weight_gradient = Gemm(outputs, tokens, inputs, dtype, transposed_a=True)
     return rng.choice((forward, forward, input_gradient, weight_gradient))
 
 
-def _attention_product(rng: random.Random, dtype: str) -> Problem:
+def _attention_product(rng: random.Random, dtype: str) -> Gemm:
     length = rng.choice((rng.choice(_SEQUENCES), _log_uniform(rng, 16, 4096)))
     head, batch = rng.choice((32, 64, 64, 80, 128)), rng.choice((8, 12, 16)) << rng.randint(0, 6)
-    scores = Problem(length, head, length, dtype, transposed_b=True, batch=batch)
-    mixing = Problem(length, length, head, dtype, transposed_a=rng.random() < 0.4, batch=batch)
+    scores = Gemm(length, head, length, dtype, transposed_b=True, batch=batch)
+    mixing = Gemm(length, length, head, dtype, transposed_a=rng.random() < 0.4, batch=batch)
     return rng.choice((scores, mixing))
 
 

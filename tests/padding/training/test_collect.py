@@ -5,13 +5,14 @@ from unittest import mock
 import pytest
 import torch
 
-from flatout.padding import collect as collecting
-from flatout.padding import measure, shapes
-from flatout.padding.collect import collect
-from flatout.padding.dataset import read_log
+from flatout.padding import measure
+from flatout.padding.gemm import CHOICES, Gemm
 from flatout.padding.measure import precision_of, random_operands, time_choices
-from flatout.padding.problem import CHOICES, Problem
-from flatout.padding.resize import Resize
+from flatout.padding.plan import Resize
+from flatout.padding.training import collect as collecting
+from flatout.padding.training import shapes
+from flatout.padding.training.collect import collect
+from flatout.padding.training.logs import read_log
 from flatout.runtime.files import BadFileError
 from support.padding_fixtures import made_up_samples, write_log
 
@@ -47,25 +48,28 @@ def test_a_cut_line_that_an_editor_has_ended_is_timed_again(device, tmp_path, lo
     assert path.read_bytes() == whole
 
 
+@pytest.mark.quick
 def test_a_longer_run_times_only_what_is_new(device, tmp_path):
     collect(stream(), 3, device, tmp_path / "log")
     before = (tmp_path / "log").read_text()
     result = collect(stream(), 5, device, tmp_path / "log")
     assert (result.resumed, len(result.samples)) == (3, 5)
     assert (tmp_path / "log").read_text().startswith(before)
-    assert [s.problem for s in read_log(tmp_path / "log")] == [s.problem for s in result.samples]
+    assert [s.gemm for s in read_log(tmp_path / "log")] == [s.gemm for s in result.samples]
 
 
+@pytest.mark.quick
 def test_running_out_of_memory_skips_the_shape(device):
     outcomes = [torch.OutOfMemoryError(), *[dict.fromkeys(CHOICES, 1.0)] * 2]
     with mock.patch.object(collecting, "time_choices", side_effect=outcomes):
         result = collect(stream(), 2, device)
     assert (result.out_of_memory, len(result.samples)) == ([next(stream())], 2)
-    huge = Problem(10**6 + 1, 10**6, 10**6, "float32")
-    absurd = Problem(10**17 + 1, 10**17, 10**17, "float32")
+    huge = Gemm(10**6 + 1, 10**6, 10**6, "float32")
+    absurd = Gemm(10**17 + 1, 10**17, 10**17, "float32")
     assert collect([huge, absurd], 2, device).out_of_memory == [huge, absurd]
 
 
+@pytest.mark.quick
 def test_other_files_are_left_untouched(device, tmp_path):
     other_card = write_log(tmp_path / "log", made_up_samples(2))
     (tmp_path / "notes").write_text("m,k,n\n1,2,3")
@@ -80,19 +84,19 @@ def test_other_files_are_left_untouched(device, tmp_path):
 
 def test_collecting_leaves_global_state_alone(device):
     state = torch.get_rng_state(), torch.backends.cuda.matmul.fp32_precision
-    problem = Problem(5, 7, 9, "tf32")
-    collect([problem], 1, device)
+    gemm = Gemm(5, 7, 9, "tf32")
+    collect([gemm], 1, device)
     assert torch.equal(torch.get_rng_state(), state[0])
     assert torch.backends.cuda.matmul.fp32_precision == state[1]
-    with precision_of(problem):
+    with precision_of(gemm):
         assert torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 @pytest.mark.gpu
 def test_the_first_product_of_a_process_charges_every_choice_for_the_host(device):
-    problem = Problem(8, 3, 2560, "float16")
+    gemm = Gemm(8, 3, 2560, "float16")
     with mock.patch.dict(measure._host_seconds, clear=True):
-        seconds = time_choices(problem, *random_operands(problem, device), CHOICES, rounds=0)
+        seconds = time_choices(gemm, *random_operands(gemm, device), CHOICES, rounds=0)
         assert len(measure._host_seconds) > 1
         assert all(measure._host_seconds.values())
     assert seconds.keys() == set(CHOICES)
@@ -100,8 +104,8 @@ def test_the_first_product_of_a_process_charges_every_choice_for_the_host(device
 
 @pytest.mark.parametrize(("free", "copies_a_call"), [(False, 3), (True, 0)])
 def test_copies_are_timed_unless_they_are_free(device, free, copies_a_call):
-    problem = Problem(5, 7, 9, "float32", compiled=True)
-    problem = replace(problem, prepadded_a=free, prepadded_b=free, fused_trim=free)
+    gemm = Gemm(5, 7, 9, "float32", compiled=True)
+    gemm = replace(gemm, prepadded_a=free, prepadded_b=free, fused_trim=free)
     with mock.patch.object(Resize, "__call__", autospec=True, side_effect=Resize.__call__) as copy:
-        time_choices(problem, *random_operands(problem, device), ["all"], rounds=0)
+        time_choices(gemm, *random_operands(gemm, device), ["all"], rounds=0)
     assert copy.call_count == 2 * free + copies_a_call

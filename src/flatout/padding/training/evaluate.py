@@ -1,18 +1,20 @@
-"""Judges a model, and the fixed policies, against perfect choice."""
+"""Judges a model, and the fixed policies, against perfect choice, and plots the result."""
 
 import statistics
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from flatout.padding.log import Sample
+from flatout.padding.gemm import Choice
 from flatout.padding.model import Model
-from flatout.padding.problem import Choice
+from flatout.padding.training.logs import Sample
+from flatout.runtime.optional import require
 
 # Timings repeat to about this, so a closer call has no wrong answer.
-TIE = 1.02
+_TIE = 1.02
 _INDUCTOR_MARGIN = 1.1
 
 
@@ -52,14 +54,14 @@ def evaluate(model: Model, samples: Sequence[Sample]) -> Evaluation:
     verdicts: Counter[str] = Counter()
     picks = []
     for sample in samples:
-        seconds, answer = sample.seconds, model.predict(sample.problem)
+        seconds, answer = sample.seconds, model.predict(sample.gemm)
         best = min(seconds, key=seconds.__getitem__)
         guess = next(choice for choice in answer.ranking if choice in seconds)
-        is_correct = seconds[guess] <= TIE * seconds[best]
+        is_correct = seconds[guess] <= _TIE * seconds[best]
         verdicts["unsure" if not answer.sure else "correct" if is_correct else "wrong"] += 1
         inductor_pads = seconds["none"] > _INDUCTOR_MARGIN * seconds["all"]
         pick: dict[str, Choice] = {
-            "model": best if answer.calls_for_timing(sample.problem) else guess,
+            "model": best if answer.calls_for_timing(sample.gemm) else guess,
             "model, never timing": guess,
             "never pad": "none",
             "always pad": "all",
@@ -68,7 +70,7 @@ def evaluate(model: Model, samples: Sequence[Sample]) -> Evaluation:
         }
         picks.append(pick)
     policies = [_policy(name, [pick[name] for pick in picks], samples) for name in picks[0]]
-    eager = [index for index, sample in enumerate(samples) if not sample.problem.compiled]
+    eager = [index for index, sample in enumerate(samples) if not sample.gemm.compiled]
     if 0 < len(eager) < len(samples):
         choices = [picks[index]["model"] for index in eager]
         policies.insert(
@@ -81,6 +83,30 @@ def _policy(name: str, choices: list[Choice], samples: Sequence[Sample]) -> Poli
     regrets, speedups = [], []
     for choice, sample in zip(choices, samples, strict=True):
         regrets.append(sample.seconds[choice] / min(sample.seconds.values()))
-        if sample.problem.dtype != "float32":
+        if sample.gemm.dtype != "float32":
             speedups.append(sample.seconds["none"] / sample.seconds[choice])
     return Policy(name, regrets, statistics.geometric_mean(speedups) if speedups else None)
+
+
+def regret_curves(evaluation: Evaluation) -> Any:
+    """A matplotlib figure: for each policy, how many products lose at least a given factor."""
+    figure = require("matplotlib.figure", extra="report").Figure((8, 5), layout="constrained")
+    axes = figure.subplots()
+    for policy in evaluation.policies:
+        if policy.name != "perfect choice":
+            regrets = sorted(policy.regrets, reverse=True)
+            shares = [100 * (rank + 1) / len(regrets) for rank in range(len(regrets))]
+            label = f"{policy.name}: mean {policy.mean_regret:.3f}×"
+            axes.step(regrets, shares, where="post", label=label)
+    axes.set_xscale("log", base=2)
+    axes.set_yscale("log")
+    axes.xaxis.set_major_formatter("{x:g}×")
+    axes.yaxis.set_major_formatter("{x:g}%")
+    axes.set_xlabel("Regret: time over that of the best choice")
+    axes.set_ylabel("Products with at least this regret")
+    axes.set_title(
+        f"Time lost on {len(evaluation.policies[0].regrets):,} products (lower left is better)"
+    )
+    axes.grid(alpha=0.3)
+    axes.legend()
+    return figure

@@ -1,13 +1,15 @@
-"""A matrix product, described without its values, and the ways of padding it."""
+"""A matrix product described without its values, the ways of padding it, and its checks."""
 
-import functools
 import math
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 import torch
+from torch import Tensor
 
+from flatout.runtime.checks import check_same_device, check_tensor
 from flatout.runtime.integers import round_up
+from flatout.runtime.private import float32_precision
 
 Choice = Literal["none", "all", "layout", "staggered"]
 CHOICES: tuple[Choice, ...] = get_args(Choice)
@@ -22,9 +24,6 @@ DTYPES = {
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items() if name != "tf32"}
 
-# `torch.backends.cuda.matmul.fp32_precision`, at a tenth of its cost.
-float32_precision = functools.partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
-
 _ALIGNMENT_BYTES = 16
 _CACHE_LINE_BYTES = 128
 # From this length on, rounding up to a cache line adds at most 6% to a copy.
@@ -34,7 +33,7 @@ _STAGGER_ROWS, _STAGGER_COLUMNS = 64, 256
 
 
 @dataclass(frozen=True, order=True)
-class Problem:
+class Gemm:
     """`batch` products of an m × k matrix A and a k × n matrix B.
 
     A transposed operand is column-major. A compiled product is judged by its time on the device
@@ -89,7 +88,7 @@ class Problem:
         """What `length` lacks of being aligned. Vectors have kernels of their own."""
         return 0 if length == 1 else -length % self.alignment
 
-    def normalised(self) -> "Problem":
+    def normalised(self) -> "Gemm":
         """Vectors have no order, and only a row-major operand can be prepadded."""
         transposed_a = self.transposed_a and min(self.m, self.k) > 1
         transposed_b = self.transposed_b and min(self.k, self.n) > 1
@@ -110,7 +109,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class Recipe:
-    """The sizes and orders in which a problem is really multiplied."""
+    """The sizes and orders in which a product is really multiplied."""
 
     m: int
     k: int
@@ -120,36 +119,36 @@ class Recipe:
     transposed_result: bool = False
     staggered: bool = False
 
-    def copies_a(self, problem: Problem) -> bool:
-        return (self.m, self.k, self.transposed_a) != (problem.m, problem.k, problem.transposed_a)
+    def copies_a(self, gemm: Gemm) -> bool:
+        return (self.m, self.k, self.transposed_a) != (gemm.m, gemm.k, gemm.transposed_a)
 
-    def copies_b(self, problem: Problem) -> bool:
-        return (self.k, self.n, self.transposed_b) != (problem.k, problem.n, problem.transposed_b)
+    def copies_b(self, gemm: Gemm) -> bool:
+        return (self.k, self.n, self.transposed_b) != (gemm.k, gemm.n, gemm.transposed_b)
 
-    def copies_result(self, problem: Problem) -> bool:
+    def copies_result(self, gemm: Gemm) -> bool:
         """Spare rows at the end of a single row-major result are dropped without a copy."""
-        has_gaps = self.n != problem.n or (self.m != problem.m and problem.batch > 1)
+        has_gaps = self.n != gemm.n or (self.m != gemm.m and gemm.batch > 1)
         return has_gaps or self.transposed_result
 
-    def trims_for_free(self, problem: Problem) -> bool:
+    def trims_for_free(self, gemm: Gemm) -> bool:
         """A reader can skip padding for nothing, but would pay for reading across the grain."""
-        return problem.fused_trim and not self.transposed_result
+        return gemm.fused_trim and not self.transposed_result
 
-    def copied_sizes(self, problem: Problem) -> list[int]:
+    def copied_sizes(self, gemm: Gemm) -> list[int]:
         """The bytes that each copy writes, but for those that come free."""
         copies = (
-            (self.m * self.k, self.copies_a(problem) and not problem.prepadded_a),
-            (self.k * self.n, self.copies_b(problem) and not problem.prepadded_b),
-            (self.m * self.n, self.copies_result(problem) and not self.trims_for_free(problem)),
+            (self.m * self.k, self.copies_a(gemm) and not gemm.prepadded_a),
+            (self.k * self.n, self.copies_b(gemm) and not gemm.prepadded_b),
+            (self.m * self.n, self.copies_result(gemm) and not self.trims_for_free(gemm)),
         )
-        return [problem.batch * size * problem.itemsize for size, is_paid in copies if is_paid]
+        return [gemm.batch * size * gemm.itemsize for size, is_paid in copies if is_paid]
 
-    def copied_bytes(self, problem: Problem) -> int:
-        return sum(self.copied_sizes(problem))
+    def copied_bytes(self, gemm: Gemm) -> int:
+        return sum(self.copied_sizes(gemm))
 
 
-def describe(a: torch.Tensor, b: torch.Tensor, *, compiled: bool = False) -> Problem | None:
-    """The problem that `a @ b` poses, or None if it is of a kind that is never padded."""
+def describe(a: Tensor, b: Tensor, *, compiled: bool = False) -> Gemm | None:
+    """The description of `a @ b`, or None if it is of a kind that is never padded."""
     *batch, m, k, n = sizes = [_example(size) for size in (*a.shape, b.shape[-1])]
     dtype = _DTYPE_NAMES.get(a.dtype)
     if dtype is None or 0 in sizes:
@@ -157,11 +156,11 @@ def describe(a: torch.Tensor, b: torch.Tensor, *, compiled: bool = False) -> Pro
     if dtype == "float32" and a.is_cuda and float32_precision() == "tf32":
         dtype = "tf32"
     transposed_a, transposed_b = is_transposed(a), is_transposed(b)
-    problem = Problem(m, k, n, dtype, transposed_a, transposed_b, math.prod(batch), compiled)
-    return problem.normalised()
+    gemm = Gemm(m, k, n, dtype, transposed_a, transposed_b, math.prod(batch), compiled)
+    return gemm.normalised()
 
 
-def is_transposed(matrix: torch.Tensor) -> bool:
+def is_transposed(matrix: Tensor) -> bool:
     return _example(matrix.stride(-2)) == 1 and _example(matrix.stride(-1)) != 1
 
 
@@ -170,57 +169,79 @@ def _example(size: int | torch.SymInt) -> int:
     return size if isinstance(size, int) else size.node.hint or 0
 
 
-def recipe_for(problem: Problem, choice: Choice) -> Recipe | None:
-    """What `choice` does to `problem`, or None where that is nothing."""
+def recipe_for(gemm: Gemm, choice: Choice) -> Recipe | None:
+    """What `choice` does to `gemm`, or None where that is nothing."""
     if choice == "none":
         return None
-    if choice == "staggered" and _can_stagger(problem):
-        return _stagger(problem)
-    recipe = _pad_all(problem) if choice == "all" else _pad_for_layout(problem)
-    as_given = Recipe(problem.m, problem.k, problem.n, problem.transposed_a, problem.transposed_b)
+    if choice == "staggered" and _can_stagger(gemm):
+        return _stagger(gemm)
+    recipe = _pad_all(gemm) if choice == "all" else _pad_for_layout(gemm)
+    as_given = Recipe(gemm.m, gemm.k, gemm.n, gemm.transposed_a, gemm.transposed_b)
     return None if recipe == as_given else recipe
 
 
-def stagger_period(problem: Problem) -> int:
+def stagger_period(gemm: Gemm) -> int:
     """After how many rows of a contiguous result their misalignment repeats."""
-    return problem.alignment // math.gcd(problem.n, problem.alignment)
+    return gemm.alignment // math.gcd(gemm.n, gemm.alignment)
 
 
-def _pad_all(problem: Problem) -> Recipe:
+def _pad_all(gemm: Gemm) -> Recipe:
     """As Inductor pads: every dimension, and an operand that is copied becomes row-major."""
-    m, k, n = (length + problem.shortfall(length) for length in (problem.m, problem.k, problem.n))
-    keeps_a, keeps_b = (m, k) == (problem.m, problem.k), (k, n) == (problem.k, problem.n)
-    return Recipe(m, k, n, problem.transposed_a and keeps_a, problem.transposed_b and keeps_b)
+    m, k, n = (length + gemm.shortfall(length) for length in (gemm.m, gemm.k, gemm.n))
+    keeps_a, keeps_b = (m, k) == (gemm.m, gemm.k), (k, n) == (gemm.k, gemm.n)
+    return Recipe(m, k, n, gemm.transposed_a and keeps_a, gemm.transposed_b and keeps_b)
 
 
-def _pad_for_layout(problem: Problem) -> Recipe:
+def _pad_for_layout(gemm: Gemm) -> Recipe:
     """Pad only the dimensions along which a matrix is contiguous.
 
     The result may be computed in either order, so it needs m or n: whichever copies less.
     """
-    m, k, n = (_padded(problem, length) for length in (problem.m, problem.k, problem.n))
-    transposed_a, transposed_b = problem.transposed_a, problem.transposed_b
+    m, k, n = (_padded(gemm, length) for length in (gemm.m, gemm.k, gemm.n))
+    transposed_a, transposed_b = gemm.transposed_a, gemm.transposed_b
     if transposed_a and not transposed_b:
-        k = problem.k
-    by_rows = Recipe(m if transposed_a else problem.m, k, n, transposed_a, transposed_b)
-    by_columns = Recipe(m, k, problem.n if transposed_b else n, transposed_a, transposed_b, True)
+        k = gemm.k
+    by_rows = Recipe(m if transposed_a else gemm.m, k, n, transposed_a, transposed_b)
+    by_columns = Recipe(m, k, gemm.n if transposed_b else n, transposed_a, transposed_b, True)
     # A copy that transposes is slower, so it has to save a good part of the bytes.
-    saves = 4 * by_columns.copied_bytes(problem) < 3 * by_rows.copied_bytes(problem)
+    saves = 4 * by_columns.copied_bytes(gemm) < 3 * by_rows.copied_bytes(gemm)
     return by_columns if saves else by_rows
 
 
-def _can_stagger(problem: Problem) -> bool:
-    is_large = problem.m >= _STAGGER_ROWS and problem.n >= _STAGGER_COLUMNS and problem.k > 1
-    return is_large and problem.batch == 1 and problem.shortfall(problem.n) > 0
+def _can_stagger(gemm: Gemm) -> bool:
+    is_large = gemm.m >= _STAGGER_ROWS and gemm.n >= _STAGGER_COLUMNS and gemm.k > 1
+    return is_large and gemm.batch == 1 and gemm.shortfall(gemm.n) > 0
 
 
-def _stagger(problem: Problem) -> Recipe:
-    m = round_up(problem.m, stagger_period(problem))
-    return Recipe(m, _padded(problem, problem.k), problem.n, False, True, staggered=True)
+def _stagger(gemm: Gemm) -> Recipe:
+    m = round_up(gemm.m, stagger_period(gemm))
+    return Recipe(m, _padded(gemm, gemm.k), gemm.n, False, True, staggered=True)
 
 
-def _padded(problem: Problem, length: int) -> int:
-    if not problem.shortfall(length):
+def _padded(gemm: Gemm, length: int) -> int:
+    if not gemm.shortfall(length):
         return length
     unit = _CACHE_LINE_BYTES if length >= _LONG_DIMENSION else _ALIGNMENT_BYTES
-    return round_up(length, unit // problem.itemsize)
+    return round_up(length, unit // gemm.itemsize)
+
+
+def check_operands(a: Tensor, b: Tensor, ndim: int | None = None) -> None:
+    check_tensor("a", a, ndim=ndim)
+    check_tensor("b", b, ndim=a.ndim, dtypes=[a.dtype])
+    check_same_device(a=a, b=b)
+    leading = (*a.shape[:-2], a.shape[-1])
+    if b.shape[:-1] != leading:
+        expected = ", ".join(map(str, leading))
+        raise ValueError(
+            f"b has shape {tuple(b.shape)}; it must be ({expected}, n), "
+            f"as a has shape {tuple(a.shape)}"
+        )
+
+
+def check_bias(bias: Tensor, a: Tensor, b: Tensor) -> None:
+    check_tensor("bias", bias, dtypes=[a.dtype])
+    check_same_device(a=a, bias=bias)
+    shape = (a.shape[0], b.shape[1])
+    pairs = zip(reversed(bias.shape), reversed(shape), strict=False)
+    if bias.ndim > 2 or any(length not in (1, full) for length, full in pairs):
+        raise ValueError(f"bias has shape {tuple(bias.shape)}; it must broadcast to {shape}")

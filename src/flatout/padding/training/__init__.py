@@ -1,0 +1,1 @@
+"""The tools behind `flatout pad`: collect timings, train a model on them, and evaluate it."""
