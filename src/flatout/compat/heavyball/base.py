@@ -1,4 +1,53 @@
-"""HeavyBall's common flags, as settings of Flatout's optimizer."""
+"""HeavyBall's common flags and conventions, and where these classes depart from its own.
+
+docs/migration.md has the differences that change an ordinary run. These are the rest.
+
+Arguments that are ignored:
+
+- `compile_step` and `promote`: a step is always fused, and computed in at least fp32.
+- `multi_tensor`, except by `PSGDLRA`. `foreach` is its alias, with a `FutureWarning`.
+- As in HeavyBall: `r` and `weight_lr_power` of `RMSprop` and `MSAMLaProp`, `eps` of `Muon` and
+  `Scion`, `precond_grad_accum` of the SOAP family, and `decoupled_weight_decay` of `SOAPNAdam`.
+
+Arguments that are refused:
+
+- `orig_shapes` other than `None`. For matrix optimizers, shard with FSDP2.
+- A `storage_dtype` other than float32, bfloat16, float16 or float64.
+- `chainable.use_default` as a value: leave the argument out.
+- `hessian_approx`, `hvp_interval` and the finite-difference switches, except in `PSGDKron`,
+  `LATHER` and `PSGDLRA`.
+- As in HeavyBall, `palm` and `beta2_scale` in `SGD`, `AdEMAMix`, `Scion` and the PSGD family.
+- Flatout's own options, such as `max_grad_norm` and `seed`. The matrix classes do take
+  `process_group`, and all but `PSGDLRA` take `cuda_graphs`.
+- Positional arguments after `warmup_steps` in the elementwise classes, and after `weight_decay` in
+  the matrix ones. Name those.
+
+Where HeavyBall fails, and these classes do not:
+
+- Once gradients stop, the slow average of the AdEMAMix classes has its quotient clipped to ±3.
+- After a run of zero gradients, the updates of `PSGDPRO`, `QSGD`, `KLShampoo` and `HeavyKLShampoo`
+  are bounded. If PSGD's first gradient is all zeros, Q starts at scale 1.
+- `HyperBallAdamW` gives the plain step to a matrix that starts at zero.
+- Weights loaded in mid-run under `SFAdamW`, `MSAMLaProp` or `param_ecc` are trained on.
+- `SFAdamW.eval()` gives the average also under a scheduler that moves β1. A step in eval mode
+  raises `RuntimeError`, also in `MSAMLaProp`.
+- With fp16 storage or `ecc`, squares are kept in bf16, where small ones do not vanish.
+- These work: SOAP's `use_precond_schedule`; a 0-D parameter in SOAP, or in PSGD with `merge_dims`;
+  float64 weights with fp32 state in either; and torch's schedulers on `SAMWrapper` and `SplitOpt`.
+- `mars` leaves `.grad` alone.
+- A load keeps the fp32 state of bf16 weights, and unpickles nothing.
+
+Where results differ slightly:
+
+- A non-square gradient leaves part of SOAP's first basis arbitrary, and the two may choose it
+  differently.
+- If a parameter's first gradient comes late, only that parameter sits out a step of `ADOPT` or
+  `SUDSAdamW`; in HeavyBall its whole group does. SOAP does not decay it on that step.
+- After a step on which a parameter had no gradient, its averages are weighted differently in
+  `SFAdamW` and in the factors of the SOAP family.
+- In the matrix classes but `PSGDLRA`, a clipping function of your own is called for each stack of
+  same-shape tensors, not once for the group. HeavyBall's global clippings still see the group.
+"""
 
 from __future__ import annotations
 
