@@ -98,6 +98,7 @@ def test_a_clipping_may_be_a_function_of_a_list():
     assert_follows("AdamW", {"gradient_clipping": halve_largest})
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
@@ -131,6 +132,7 @@ def test_eval_mode(name):
     assert relative_error(*results) < 1e-6
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", NAMES)
 def test_has_heavyballs_arguments_and_defaults(name):
     theirs = dict(inspect.signature(getattr(heavyball, name)).parameters)
@@ -197,11 +199,7 @@ class TestContract(OptimizerContract):
         (torch.bfloat16, {"param_ecc": "bf16+8", "ecc": "bf16+8"}),
     )
 
-    def test_kernels_agree_with_the_reference(self, make, device):
-        if device.type != "cuda" and not hasattr(torch.optim, make.func.__name__):
-            pytest.skip("the interpreter runs this rule for flatout.optim's class")
-        super().test_kernels_agree_with_the_reference(make, device)
-
-    @pytest.fixture(params=NAMES)
+    # The conventions are common to all, and `flatout.optim`'s contract runs the other rules.
+    @pytest.fixture(params=["SGD", "AdamW", "NAdam", "RMSprop", "ADOPT", "SFAdamW"])
     def make(self, request):
         return functools.partial(getattr(compat, request.param), lr=0.05)

@@ -18,11 +18,13 @@ SETTINGS = {
     },
 }
 
+QUICK = dict.fromkeys(("AdamW", "SFAdamW"), pytest.mark.quick)
+
 
 class TestElementwise(OptimizerContract):
     # A single number has no direction orthogonal to itself, so those rules give it rounding noise.
     shapes = ((12, 8), (8,), (6, 4, 3, 3))
 
-    @pytest.fixture(params=SETTINGS)
+    @pytest.fixture(params=[pytest.param(x, marks=QUICK.get(x, ())) for x in SETTINGS])
     def make(self, request):
         return functools.partial(getattr(optim, request.param), **SETTINGS[request.param])

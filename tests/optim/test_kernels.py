@@ -10,7 +10,15 @@ from flatout import optim
 from flatout.optim.executor import batch
 from flatout.optim.executor.fused import upload_as_arguments
 from support.accuracy import relative_error
-from support.optim_contract import SHAPES, assert_identical, give_grads, joined, make_params, train
+from support.optim_contract import (
+    SHAPES,
+    assert_identical,
+    give_grads,
+    joined,
+    make_params,
+    pose_lightning,
+    train,
+)
 
 
 def step_once(name, dtype, options):
@@ -65,7 +73,8 @@ def no_syncs():
 
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:Synchronization debug")
-def test_a_step_never_waits_for_the_gpu(device):
+def test_a_step_never_waits_for_the_gpu(device, monkeypatch):
+    pose_lightning(monkeypatch, imported=False)
     params = make_params(SHAPES, device)
     optimizer = optim.AdamW(params, lr=torch.tensor(0.1, device=device), max_grad_norm=1.0)
     scaler = torch.amp.GradScaler()

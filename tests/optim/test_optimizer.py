@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import pickle
 import weakref
 from collections import UserList
@@ -20,6 +21,7 @@ from support.optim_contract import (
     give_grads,
     joined,
     make_params,
+    pose_lightning,
     state_of,
     through_a_file,
     train,
@@ -98,6 +100,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("change", CHANGES)
 def test_changes_between_steps_are_honoured_as_torch_honours_them(change, device):
     results = []
@@ -146,13 +149,66 @@ def test_state_tensors_are_saved_and_copied_as_plain_ones():
 
 
 @pytest.mark.parametrize("sparse", [False, True])
-def test_gradients_are_unscaled_after_a_scalers_step(sparse, device, backend):
+def test_gradients_are_unscaled_after_a_scalers_step(sparse, device, backend, monkeypatch):
+    pose_lightning(monkeypatch, imported=False)
     param = torch.zeros(2, device=device)
     optimizer, scaler = optim.SGD([param], lr=1.0), torch.amp.GradScaler(device.type)
     grad = scaler.scale(torch.tensor([1.0, 3.0], device=device))
     param.grad = grad.to_sparse() if sparse else grad
     scaler.step(optimizer)
     assert param.grad.to_dense().tolist() == (-param).tolist() == [1, 3]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("with_lightning", [False, True])
+def test_who_unscales_depends_on_lightning_and_the_step_does_not(with_lightning, monkeypatch):
+    pose_lightning(monkeypatch, imported=with_lightning)
+    for dtype in (torch.float32, torch.float16):  # The scaler refuses to unscale fp16.
+        param = torch.zeros(2, dtype=dtype)
+        optimizer, scaler = optim.SGD([param], lr=1.0), torch.amp.GradScaler("cpu", init_scale=8.0)
+        in_kernel = not with_lightning or dtype is torch.float16
+        assert optimizer._step_supports_amp_scaling is in_kernel
+        for grad in ([1.0, 3.0], [torch.inf, 1.0]):
+            param.grad = scaler.scale(torch.tensor(grad)).to(dtype)
+            scaler.step(optimizer)
+            scaler.update()
+        assert param.tolist() == [-1, -3]
+    optimizer = optim.SGD([torch.zeros(2)])
+    with optimizer.step_in_backward():  # Only a yes lets the step notice the scaler, and refuse.
+        assert optimizer._step_supports_amp_scaling
+
+
+def test_lightning_clips_unscaled_gradients_under_16_mixed():
+    amp = pytest.importorskip("lightning.pytorch.plugins.precision.amp")
+    plugin = amp.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
+    param = torch.zeros(2, requires_grad=True)
+    optimizer = optim.SGD([param], lr=1.0)
+    # In place of the trainer's hooks, which run between the unscaling and the step.
+    plugin._after_closure = lambda *_: plugin.clip_gradients(optimizer, 1.0)
+
+    def closure():
+        loss = param @ torch.tensor([3.0, 4.0])
+        plugin.scaler.scale(loss).backward()
+        return loss
+
+    plugin.optimizer_step(optimizer, None, closure)
+    assert param.tolist() == pytest.approx([-0.6, -0.8])
+
+
+def test_a_subclass_inherits_a_declaration_and_adds_to_it():
+    class Scaled(optim.LaProp, rule=lambda u, step: u * step.hyper("gain"), keywords={"gain": 2}):
+        pass
+
+    class Offset(Scaled, keywords={"offset": 0}):
+        pass
+
+    assert list(inspect.signature(Offset).parameters)[-3:] == ["gain", "offset", "options"]
+    param = torch.zeros(1)
+    param.grad = torch.ones(1)
+    Offset([param], lr=0.5, gain=3).step()
+    assert param.item() == -1.5
+    with pytest.raises(TypeError, match="offset"):
+        Scaled([param], offset=1)
 
 
 @pytest.mark.parametrize("betas", [numpy.array([0.5, 0.75]), UserList([0.5, numpy.float32(0.75)])])
@@ -375,6 +431,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("message", DAMAGE)
 def test_a_damaged_checkpoint_is_refused_whole(message):
     params = make_params(SHAPES, "cpu")

@@ -76,6 +76,7 @@ def test_adamc_measures_each_group_against_its_own_first_lr():
     assert joined(params).tolist() == [1 - lr / 4 for lr in (0.5, 0.25, 0.125)]
 
 
+@pytest.mark.quick
 def test_all_options_at_once_agree_on_both_paths(device):
     options = {"caution": True, "cautious_weight_decay": True, "mars": True, "palm": True}
     options |= {"gradient_clipping": "global_rms", "update_clipping": "a_law", "ema_decay": 0.5}

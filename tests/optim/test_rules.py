@@ -9,6 +9,8 @@ from flatout.optim.executor.stages import Stage
 from support.accuracy import relative_error
 from support.optim_contract import give_grads, joined, make_params, train
 
+pytestmark = pytest.mark.quick
+
 # More than one block, a ragged end, and less than one block.
 SHAPES = [(70, 61), (5,)]
 

@@ -31,6 +31,7 @@ def stored_after_a_step(values, *, square=False, **options):
     return optimizer._read(param, "kept")
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("ecc", ECC)
 def test_ecc_keeps_the_promised_bits(ecc, device, backend):
     values = torch.randn(1500, device=device).mul(3).exp().clamp(1e-4, 6e4)

@@ -11,6 +11,8 @@ from flatout import optim
 from flatout.compat import heavyball
 from support.optim_contract import give_grads, joined, make_params, train
 
+pytestmark = pytest.mark.quick
+
 CLASSES = {
     "AdamW": optim.AdamW,
     "AdamW 8-bit": optim.AdamW,

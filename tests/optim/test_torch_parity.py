@@ -41,6 +41,7 @@ def trajectory(library, name, settings, device, dtype, steps=8, shapes=SHAPES):
     return joined(params) - start
 
 
+@pytest.mark.quick
 @each_variant
 def test_the_reference_follows_torch(name, settings, device):
     ours, theirs = (
@@ -57,6 +58,7 @@ def test_the_kernels_follow_torch(name, settings, device, kernels):
     assert relative_error(actual, expected) < 1e-4
 
 
+@pytest.mark.quick
 @each_variant
 def test_checkpoints_cross_in_both_directions_mid_run(name, settings, device):
     params, twins = (make_params(SHAPES, device, torch.float64) for _ in range(2))

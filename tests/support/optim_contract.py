@@ -69,6 +69,11 @@ def moves(optimizer, params, steps, scale=1.0):
     return torch.stack(lengths)
 
 
+def pose_lightning(monkeypatch, *, imported):
+    """Who unscales depends on whether Lightning is imported, as an earlier test may have done."""
+    monkeypatch.setattr("flatout.optim.optimizer._LIGHTNING", ["torch"] * imported)
+
+
 class OptimizerContract:
     shapes = SHAPES
     # How far two computations of one trajectory may differ, relative to the distance moved.
@@ -285,7 +290,8 @@ class OptimizerContract:
         assert relative_error(results[2], results[0]) > 0.05
 
     @pytest.mark.parametrize("unscale_first", [False, True])
-    def test_an_overflow_changes_nothing(self, make, device, unscale_first):
+    def test_an_overflow_changes_nothing(self, make, device, unscale_first, monkeypatch):
+        pose_lightning(monkeypatch, imported=False)
         params, twins = make_params(self.shapes, device), make_params(self.shapes, device)
         start = joined(params)
         optimizer = make(params)

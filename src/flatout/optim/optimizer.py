@@ -63,7 +63,6 @@ class Optimizer(torch.optim.Optimizer):
     _recipe: ClassVar[options.Recipe] = options.Recipe()
     # Classes exchange checkpoints only if this is equal. Each of Flatout's defaults to its name.
     _state_kind: ClassVar[str | None] = None
-    _shares_torch_state: ClassVar[bool] = False
     __signature__: ClassVar[Signature]
 
     def __init_subclass__(cls, state_kind: str | None = None, **declared: Any) -> None:
@@ -203,10 +202,7 @@ class Optimizer(torch.optim.Optimizer):
         for group in saved["param_groups"]:
             entries = [saved["state"].get(key, {}) for key in group["params"]]
             checkpoint.add_label(
-                group,
-                entries,
-                self._kind(),
-                torch_has_kind=self._recipe.like_torch or self._shares_torch_state,
+                group, entries, self._kind(), torch_has_kind=self._recipe.like_torch
             )
         return saved
 
@@ -385,23 +381,18 @@ class Optimizer(torch.optim.Optimizer):
             self._recipe.conventions.prepare,
             schedules,
             prepare_gradient,
-            self._chosen_clipping("gradient_clipping", step),
+            self._clipping("gradient_clipping", step),
             self._rule,
-            self._chosen_clipping("update_clipping", step),
+            self._clipping("update_clipping", step),
             caution,
             self._apply,
             average_weights,
         )(update, step)
 
-    def _chosen_clipping(self, name: str, step: Step) -> Rule:
-        choice = step.option(name)
-        options.check_clipping(
-            name, choice, self._recipe.conventions.clippings
-        )  # The group may have been edited.
-        return self._clipping(choice)
-
-    def _clipping(self, choice: str | Rule | None) -> Rule:
-        return self._recipe.conventions.clipping(choice)
+    def _clipping(self, name: str, step: Step) -> Rule:
+        choice, conventions = step.option(name), self._recipe.conventions
+        options.check_clipping(name, choice, conventions.clippings)  # It may have been edited.
+        return conventions.clipping(choice)
 
     def _check_group(self, group: dict[str, Any]) -> None:
         """Raise for bad settings. It sees the defaults, each new group and each loaded one."""

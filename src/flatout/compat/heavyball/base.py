@@ -58,7 +58,6 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
 
 from flatout.optim import Optimizer, rules
 from flatout.optim.compiler.tracing import STEP
@@ -192,14 +191,3 @@ def _count_missed_step(optimizer: Optimizer, params: list[Tensor]) -> None:
         else:
             taken = (overflow == 0).reshape(()).to(device, torch.float32)
             foreach_add_(tensors, [taken] * len(tensors))
-
-
-class Preset(Optimizer, conventions=HeavyBall()):
-    _clippings = _CLIPPINGS
-    _lacks: ClassVar[tuple[str, ...]] = ()
-
-    def __init__(
-        self, params: ParamsT, rule: Rule, flags: Mapping[str, Any], **settings: Any
-    ) -> None:
-        flags = HeavyBall().accept(type(self).__name__, dict(flags), self._lacks)
-        super().__init__(params, rule, **{**HeavyBall.defaults, **settings, **flags})
