@@ -5,6 +5,8 @@ from flatout.compat.fista import fista_torch, fista_torch_script, fista_triton
 from support.accuracy import relative_error
 from support.sparse_coding_problems import textbook, true_step
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def problem(device):

@@ -9,6 +9,7 @@ from flatout.runtime import faults
 from flatout.sparse_coding import FistaSolver, fista
 from support.sparse_coding_problems import true_step
 
+pytestmark = pytest.mark.quick
 NAN = float("nan")
 
 

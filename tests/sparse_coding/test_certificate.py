@@ -20,9 +20,10 @@ pytestmark = pytest.mark.filterwarnings("error::flatout.sparse_coding.Convergenc
 def test_converged_codes_are_scikit_learns(device, backend, form, positive):
     x, dictionary, lam = make_problem(form, device)
     init = None
-    if form == "two products" and not x.is_cuda:  # The interpreter would take half a minute.
+    if form != "on chip" and not x.is_cuda:  # From 0, the interpreter would take too long.
         with flatout.backend("reference"):
-            init = fista(x, dictionary, lam, tol=1e-4, positive=positive).codes
+            until = {"iterations": 15} if form == "gram" else {"tol": 1e-4}
+            init = fista(x, dictionary, lam, positive=positive, **until).codes
     result = fista(x, dictionary, lam, tol=1e-5, positive=positive, init=init)
     assert result.converged.all()
     assert result.iterations.any()
@@ -33,6 +34,7 @@ def test_converged_codes_are_scikit_learns(device, backend, form, positive):
     assert relative_error(result.codes, torch.from_numpy(expected)) < 1e-3
 
 
+@pytest.mark.quick
 @every_form
 def test_reaching_the_cap_warns_and_reports_the_true_gap(device, backend, form):
     x, dictionary, lam = make_problem(form, device)
@@ -74,6 +76,7 @@ def test_a_warm_start_at_the_solution_takes_no_iterations(device, backend, form)
     assert relative_error(result.codes, solved) < 1e-6
 
 
+@pytest.mark.quick
 def test_a_negative_warm_start_is_not_certified_as_non_negative(device, backend):
     x, dictionary, lam = make_problem("on chip", device)
     signed = fista(x, dictionary, lam, tol=1e-5).codes
@@ -91,6 +94,7 @@ def test_finished_rows_make_way_for_the_others(device, backend):
     assert lasso_gap(x, dictionary, lam, result.codes).max() < 1.1e-4
 
 
+@pytest.mark.quick
 def test_the_warning_points_at_the_call():
     x, dictionary, lam = make_problem("on chip", "cpu")
     for solve in (functools.partial(fista, dictionary=dictionary), FistaSolver(dictionary)):
@@ -99,6 +103,7 @@ def test_the_warning_points_at_the_call():
         assert [warning.filename for warning in caught] == [__file__]
 
 
+@pytest.mark.quick
 def test_float64_reaches_gaps_beyond_float32():
     x, dictionary, lam = make_problem("on chip", "cpu")
     result = fista(x.double(), dictionary, lam, tol=1e-12, chunk_rows=2)

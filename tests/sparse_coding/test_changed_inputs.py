@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import flatout
-from flatout.sparse_coding import FistaSolver, arguments, fista, step_size
+from flatout.sparse_coding import FistaSolver, fista, problem, reference
 from support.sparse_coding_problems import make_problem, textbook, true_step
 
 
@@ -42,6 +42,7 @@ def test_a_solver_follows_its_dictionary(device, backend, change, tol):
     assert 0.985 < solver.step / true_step(dictionary.detach()) < 1
 
 
+@pytest.mark.quick
 def test_a_solver_follows_a_dictionary_made_in_inference_mode(device):
     with torch.inference_mode():
         x, dictionary, lam = make_problem("on chip", device)
@@ -53,22 +54,24 @@ def test_a_solver_follows_a_dictionary_made_in_inference_mode(device):
     assert torch.equal(solver(x, lam, 3).codes, expected)
 
 
+@pytest.mark.quick
 def test_the_host_computes_the_step_once_for_an_unchanged_dictionary():
     x, dictionary, lam = make_problem("on chip", "cpu")
     solver = FistaSolver(dictionary)
-    with mock.patch.object(step_size, "safe_step", side_effect=step_size.safe_step) as computed:
+    with mock.patch.object(reference, "safe_step", side_effect=reference.safe_step) as computed:
         solver(x, lam, 1)
         solver(x, lam, tol=0.5)
     assert computed.call_count == 1
 
 
 def test_the_kernels_skip_a_step_that_is_not_needed(device):
-    from flatout.sparse_coding.operands import prepare
+    from flatout.sparse_coding.solvers.operands import prepare
+    from flatout.sparse_coding.solvers.step_size import safe_step
 
     dictionary = make_problem("on chip", device)[1]
     operands, needed = prepare(dictionary), torch.tensor(False, device=device)
     with mock.patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros):
-        assert step_size.safe_step(dictionary, operands, needed).isinf()  # The scratch is still 0.
+        assert safe_step(operands, needed).isinf()  # The scratch is still 0.
 
 
 @pytest.mark.parametrize("shape", [(3, 5), (130, 20), (70, 260)])
@@ -97,7 +100,7 @@ def test_bad_values_that_the_host_does_not_see_give_nan(device, backend, name, v
     step = true_step(dictionary)
     tensors = {"dictionary": dictionary, "lam": torch.full_like(dictionary[0], lam)}
     tensors[name].view(-1)[-1] = value
-    with mock.patch.object(arguments, "_holds", return_value=True):  # As a GPU's memo would say.
+    with mock.patch.object(problem, "_holds", return_value=True):  # As a GPU's memo would say.
         assert fista(x, iterations=2, positive=True, step=step, **tensors).codes.isnan().all()
 
 
@@ -105,8 +108,8 @@ def test_bad_values_that_the_host_does_not_see_give_nan(device, backend, name, v
 def test_a_bad_step_on_a_gpu_becomes_nan(device, value):
     step = torch.tensor([value], device=device)
     with (
-        mock.patch.object(arguments, "_holds", return_value=True),
+        mock.patch.object(problem, "_holds", return_value=True),
         mock.patch.object(torch.Tensor, "is_cpu", False),
     ):
-        checked = arguments.checked_step(step, step, torch.float32)
+        checked = problem.checked_step(step, step, torch.float32)
     assert checked == value if value == 0.25 else checked.isnan()

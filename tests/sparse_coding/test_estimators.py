@@ -42,6 +42,7 @@ def digits():
     return load_digits().data[:400] / 16
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("dtype", "positive"), [(numpy.float64, False), (numpy.float32, True)])
 def test_the_coder_has_scikit_learns_orientation_and_penalty(digits, dtype, positive):
     atoms, rows = digits[:20], digits[40:20:-1]

@@ -21,6 +21,7 @@ def test_a_problem_small_enough_to_do_by_hand(device, iterations, expected):
     assert result.gap is result.converged is result.iterations is None
 
 
+@pytest.mark.quick
 @every_form
 @pytest.mark.parametrize(("precision", "positive"), [("high", True), ("highest", False)])
 def test_it_is_textbook_fista(device, form, precision, positive):

@@ -17,6 +17,7 @@ def test_results_are_detached_unless_asked(device, backend):
     assert not fista(*leaves(device), 2).codes.requires_grad
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("positive", "l2"), [(False, 0.0), (True, 0.7)])
 def test_gradients_match_finite_differences(positive, l2):
     def solve(*inputs):

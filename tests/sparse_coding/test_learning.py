@@ -8,6 +8,8 @@ import torch
 from flatout.sparse_coding import DictionaryLearner, fista
 from support.sparse_coding_problems import planted
 
+pytestmark = pytest.mark.quick
+
 
 def through_a_file(learner):
     file = io.BytesIO()

@@ -79,7 +79,7 @@ def test_teams_of_every_size(device, shape, rows):
 @pytest.mark.parametrize("shape", [(300, 900), (400, 300)])
 @pytest.mark.parametrize("settings", [{}, {"precision": "highest"}, {"tol": 1e-5}])
 def test_the_tiles_that_other_cards_get(device, shape, settings):
-    from flatout.sparse_coding import iteration, resident
+    from flatout.sparse_coding.solvers import iteration, resident
 
     x, dictionary, lam = make_problem(shape, device, rows=200)
     with (

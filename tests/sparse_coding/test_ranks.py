@@ -1,4 +1,4 @@
-"""Dictionary learning in real `torchrun` jobs."""
+"""Dictionary learning in a real `torchrun` job."""
 
 from unittest import mock
 
@@ -29,11 +29,19 @@ def refusal(call):
     return str(caught.value)
 
 
-def learn_on_ranks(checkpoint):
-    rank, ranks, x = dist.get_rank(), dist.get_world_size(), rows()
+def learn_in_groups(checkpoint):
+    """On all three ranks, and on the last two, whose first is not the job's."""
+    groups = {3: dist.group.WORLD, 2: dist.new_group([1, 2])}
+    if dist.get_rank() == 0:
+        del groups[2]
+    return {size: learn_on_ranks(group, checkpoint) for size, group in groups.items()}
+
+
+def learn_on_ranks(group, checkpoint):
+    rank, ranks, x = group.rank(), group.size(), rows()
 
     def learner(**changes):
-        return DictionaryLearner(**SETTINGS | changes, process_group=dist.group.WORLD)
+        return DictionaryLearner(**SETTINGS | changes, process_group=group)
 
     with mock.patch.object(learning, "fista", side_effect=fista) as encode:
         fitted = learner().fit(x, batch_size=18)
@@ -48,12 +56,15 @@ def learn_on_ranks(checkpoint):
     resumed = learner()
     resumed.load_state_dict(checkpoint)
     part = own_rows(x, rank, ranks)
+    started = learner(init=x[rank : rank + 30].T)
+    held, copy = started.dictionary, started.dictionary.clone()
     learners = {
         "fit": fitted,
         "partial_fit": learner().partial_fit(part).partial_fit(part),
-        "init": learner(init=x[rank : rank + 30].T).fit(x),
+        "init": started.fit(x),
         "resumed": resumed.fit(x, batch_size=18),
     }
+    assert torch.equal(held, copy)
     states = {name: each.state_dict() for name, each in learners.items()}
     return states, [len(call.args[0]) for call in encode.call_args_list], refusals
 
@@ -70,9 +81,15 @@ def alone():
     return {name: learner.state_dict() for name, learner in learners.items()}
 
 
-@pytest.fixture(scope="module", params=[2, 3])
-def job(request, alone):
-    return run_on_ranks(request.param, learn_on_ranks, alone["fit"])
+@pytest.fixture(scope="module")
+def groups(alone):
+    return run_on_ranks(3, learn_in_groups, alone["fit"])
+
+
+@pytest.fixture(params=[2, 3])
+def job(request, groups):
+    """What each rank of the group of this size returned."""
+    return [results[request.param] for results in groups[-request.param :]]
 
 
 @pytest.mark.parametrize("scenario", ["fit", "partial_fit", "init", "resumed"])
@@ -100,19 +117,20 @@ def test_host_data_goes_to_the_gpu_for_a_group_that_has_only_nccl():
     move, sent = torch.Tensor.to, []
 
     def pretend_to_move(tensor, *arguments):
-        if arguments != ("cuda",):
+        if arguments != (torch.device("cuda"),):
             return move(tensor, *arguments)
         sent.append(tensor.clone())
         return sent[-1]
 
-    def all_reduce(tensor, group):
+    def exchange(tensor, group, **options):
         assert tensor is sent.pop()
         assert tensor.is_contiguous()
 
     group = mock.Mock(dist.ProcessGroup, rank=lambda: 0, size=lambda: 1)
     with (
         mock.patch.object(torch.Tensor, "to", pretend_to_move),
-        mock.patch.multiple(dist, all_reduce=all_reduce, get_backend_config=lambda _: "cuda:nccl"),
+        mock.patch.multiple(dist, all_reduce=exchange, broadcast=exchange),
+        mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl"),
     ):
         shared = DictionaryLearner(**SETTINGS, process_group=group).fit(rows())
     assert torch.equal(shared.dictionary, DictionaryLearner(**SETTINGS).fit(rows()).dictionary)

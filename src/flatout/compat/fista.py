@@ -17,9 +17,8 @@ from flatout.runtime.checks import (
 )
 from flatout.runtime.precision import working_dtype
 from flatout.sparse_coding import fista
-from flatout.sparse_coding.arguments import check_dictionary
-from flatout.sparse_coding.problem import Precision
-from flatout.sparse_coding.step_size import exact_step
+from flatout.sparse_coding.problem import Precision, check_dictionary
+from flatout.sparse_coding.reference import exact_step
 
 __all__ = ["fista_torch", "fista_torch_script", "fista_triton"]
 
@@ -37,10 +36,21 @@ def fista_triton(
     verbose: bool = False,
     input_precision: str = "tf32",
 ) -> Tensor:
-    """Codes `[..., K]` for `inp` `[..., d]`.
+    """Minimise ½‖x − dictionary·a‖² + lambda_value·‖a‖₁ over a ≥ 0, for each row x of `inp`.
 
-    `out` receives them, and is not a warm start. `verbose` shows progress through a large input,
-    and prints the final residual's norm. `input_precision` is `"tf32"` or `"ieee"`.
+    Args:
+        inp: `[..., d]`.
+        dictionary: `[d, K]`: atoms are columns.
+        num_iterations: How many iterations of FISTA to run.
+        lambda_value: The penalty, at least 0.
+        normalize_vectors: Scale each row to unit norm first.
+        eta: The step size. By default exactly 1 / ‖dictionary‖₂², which waits for the device.
+        out: Receives the codes, as `[..., K]` or `[n, K]`. It is not a warm start.
+        verbose: Show progress through a large input, and print the final residual's norm.
+        input_precision: The products' accuracy: `"tf32"`, or `"ieee"` for that of float32.
+
+    Returns:
+        The codes, `[..., K]`, as float32 or in `out`.
     """
     check_choice("input_precision", input_precision, _PRECISIONS)
     check_integer("num_iterations", num_iterations, at_least=0)
@@ -78,9 +88,19 @@ def fista_torch(
     pre_norm: bool = True,
     return_residual: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """Codes `[n, K]` at float32's accuracy, and the residual `[n, d]` or `None`.
+    """`fista_triton` at float32's accuracy, with the leading dimensions of `inp` flattened.
 
-    The leading dimensions of `inp` are flattened.
+    Args:
+        inp: `[..., d]`, with n rows in all.
+        dictionary: `[d, K]`: atoms are columns.
+        eta: The step size. By default exactly 1 / ‖dictionary‖₂².
+        num_iterations: How many iterations of FISTA to run.
+        lambda_value: The penalty, at least 0.
+        pre_norm: Scale each row to unit norm first.
+        return_residual: Also compute what the codes leave of the (scaled) rows.
+
+    Returns:
+        The float32 codes `[n, K]`, and the residual `[n, d]` or `None`.
     """
     codes = fista_triton(
         inp, dictionary, num_iterations, lambda_value, pre_norm, eta, input_precision="ieee"
@@ -93,6 +113,7 @@ def fista_torch(
 
 
 fista_torch_script = fista_torch
+"""The same function as `fista_torch`."""
 
 
 def _rows(inp: Tensor, normalize: bool) -> Tensor:

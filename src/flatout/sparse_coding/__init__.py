@@ -6,9 +6,8 @@ so `import *` leaves them out.
 
 from typing import TYPE_CHECKING, Any
 
+from flatout.sparse_coding.api import ConvergenceWarning, FistaResult, FistaSolver, fista
 from flatout.sparse_coding.learning import DictionaryLearner
-from flatout.sparse_coding.problem import FistaResult
-from flatout.sparse_coding.solver import ConvergenceWarning, FistaSolver, fista
 
 if TYPE_CHECKING:
     from flatout.sparse_coding.estimators import DictionaryLearning as DictionaryLearning

@@ -8,9 +8,7 @@ from torch import Tensor
 
 from flatout.runtime.device import is_capturing, synchronize
 from flatout.runtime.progress import progress
-from flatout.sparse_coding.problem import Solution
-
-Solve = Callable[[Tensor, Tensor | None, Solution], None]
+from flatout.sparse_coding.problem import Solution, Solve
 
 _GPU_CHUNK_ELEMENTS = 1 << 26
 _CPU_CHUNK_ELEMENTS = 1 << 18  # A few such buffers stay in a core's cache.
@@ -42,7 +40,7 @@ def solve_in_chunks(
     on_terminal = sys.stderr is not None and sys.stderr.isatty()
     show = show_progress and len(x) > chunk_rows and on_terminal and not is_capturing(device)
     with progress("Sparse coding", len(x), show=show) as advance:
-        pending: _Delivery | None = None
+        pending: _HostCopy | None = None
         for start in range(0, len(x), chunk_rows):
             rows = slice(start, start + chunk_rows)
             part = _map(solution, lambda field, rows=rows: field[rows])
@@ -56,7 +54,7 @@ def solve_in_chunks(
                 on_device = _map(part, lambda field: torch.empty_like(field, device=device))
                 solve(x_part, init_part, on_device)
                 # The host files the previous chunk away while the device works on this one.
-                previous, pending = pending, _Delivery(on_device, part)
+                previous, pending = pending, _HostCopy(on_device, part)
                 if previous is not None:
                     previous.finish()
             advance(len(x_part))
@@ -64,7 +62,7 @@ def solve_in_chunks(
             pending.finish()
 
 
-class _Delivery:
+class _HostCopy:
     """A chunk's results on their way to the host, through pinned memory where there is such."""
 
     def __init__(self, source: Solution, destination: Solution) -> None:

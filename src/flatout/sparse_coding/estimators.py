@@ -10,8 +10,8 @@ from torch import Tensor
 
 from flatout.runtime.checks import check_integer, check_number
 from flatout.runtime.optional import require
+from flatout.sparse_coding.api import ConvergenceWarning, fista
 from flatout.sparse_coding.learning import DictionaryLearner
-from flatout.sparse_coding.solver import ConvergenceWarning, fista
 
 require("sklearn", extra="learn")
 
@@ -36,7 +36,7 @@ class _Encoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator)
     device: str | torch.device | None
 
     def transform(self, X: ArrayLike) -> NDArray[Any]:
-        """Codes `[n_samples, n_components]`, in the dtype of `X`."""
+        """Codes `[n_samples, n_components]` for `X` `[n_samples, n_features]`, in its dtype."""
         check_is_fitted(self)
         rows = validate_data(self, X, dtype=_FLOATS, reset=False)
         atoms = self._atoms().astype(rows.dtype, copy=False)
@@ -64,7 +64,7 @@ class _Encoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator)
         return result.codes.numpy()
 
     def inverse_transform(self, X: ArrayLike) -> NDArray[Any]:
-        """The samples that the codes `X` reconstruct."""
+        """The samples, `[n_samples, n_features]`, that the codes `X` reconstruct."""
         check_is_fitted(self)
         codes, atoms = check_array(X, dtype=_FLOATS), self._atoms()
         if codes.shape[1] != len(atoms):
@@ -157,8 +157,11 @@ class DictionaryLearning(_Encoder):
         batch_size: Samples in each step of `fit`.
         dict_init: The first dictionary, `[n_components, n_features]`.
         transform_alpha: The penalty in `transform`. By default, `alpha`.
-        positive_code, transform_tol, transform_max_iter, device: As for `SparseCoder`.
+        positive_code: Keep the codes non-negative.
+        transform_tol: The relative duality gap that `transform` reaches.
+        transform_max_iter: The most iterations that a sample may take in `transform`.
         random_state: For the first dictionary and the shuffling.
+        device: Where to work. By default a GPU, if there is one. Only float32 runs the kernels.
 
     Attributes:
         components_: The unit-norm atoms, `[n_components, n_features]`.
@@ -194,7 +197,7 @@ class DictionaryLearning(_Encoder):
         self.device = device
 
     def fit(self, X: ArrayLike, y: object = None) -> Self:
-        """Learn a new dictionary."""
+        """Learn a new dictionary from `X`, `[n_samples, n_features]`. `y` is ignored."""
         check_integer("max_iter", self.max_iter, at_least=1)
         rows = validate_data(self, X, dtype=_FLOATS)
         learner = self._new_learner(rows)

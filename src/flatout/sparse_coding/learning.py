@@ -12,31 +12,30 @@ from torch import Tensor
 
 from flatout.runtime import progress as progress_bars
 from flatout.runtime.checks import FLOATS, check_choice, check_integer, check_number, check_tensor
+from flatout.runtime.collectives import Ranks
 from flatout.runtime.integers import ceil_div
 from flatout.runtime.precision import without_autocast, working_dtype
-from flatout.sparse_coding.arguments import check_dictionary, check_rows
-from flatout.sparse_coding.problem import momenta
-from flatout.sparse_coding.ranks import Ranks
-from flatout.sparse_coding.solver import fista
-from flatout.sparse_coding.step_size import eigenvalue_bound
+from flatout.sparse_coding.api import fista
+from flatout.sparse_coding.problem import check_dictionary, check_rows, momenta
+from flatout.sparse_coding.reference import eigenvalue_bound
 
 
-class _Bookmark(NamedTuple):
+class _Cursor(NamedTuple):
     """How far `fit` has got: to row `position` of pass number `epoch`, which has `epoch_rows`."""
 
     epoch: int = 0
     position: int = 0
     epoch_rows: int = 0
 
-    def after(self, rows: int) -> "_Bookmark":
+    def after(self, rows: int) -> "_Cursor":
         epochs, position = divmod(self.position + rows, self.epoch_rows)
-        return _Bookmark(self.epoch + epochs, position, self.epoch_rows)
+        return _Cursor(self.epoch + epochs, position, self.epoch_rows)
 
 
 _FORMAT = "flatout.dictionary-learner"
 _VERSION = 1
 _SETTINGS = ("atoms", "lam", "positive", "l2", "iterations", "revive_after", "seed")
-_COUNTERS = ("steps", *_Bookmark._fields)
+_COUNTERS = ("steps", *_Cursor._fields)
 _TENSORS = ("dictionary", "code_moments", "data_moments", "idle_rows")
 
 _DICTIONARY_ITERATIONS = 10
@@ -50,10 +49,13 @@ class DictionaryLearner:
     This is the online method of Mairal, Bach, Ponce and Sapiro (2010): encode a batch, add it to
     running averages of aᵀa and xᵀa, and fit the dictionary to those. Here all atoms move at once,
     by accelerated projected gradient steps, where the paper sweeps them one by one.
+    The state is float64 if `init` or the first batch is, and otherwise float32.
 
     Args:
         atoms: How many to learn.
-        lam, positive, l2: As for `fista`.
+        lam: The weight of ‖a‖₁ in the objective.
+        positive: Keep the codes non-negative.
+        l2: The weight of the elastic net's quadratic term.
         iterations: FISTA iterations for each batch.
         revive_after: An atom that this many rows in a row have not used is replaced by a badly
             reconstructed row's residual. The default is 20 rows for each atom.
@@ -62,7 +64,9 @@ class DictionaryLearner:
         device: Where to work. By default, where `init` or the first batch is.
         process_group: Share the encoding among these ranks, which all keep the same dictionary.
             Each gives `fit` the same rows, and `partial_fit` its own part of the batch. All have
-            the same settings, and start from the first rank's `init`.
+            the same settings, and start from the first rank's `init`. A step sums
+            atoms × (atoms + d) numbers over the ranks. With NCCL alone, a learner on the CPU sends
+            them through the current GPU.
 
     Attributes:
         steps: How many batches have been learned from.
@@ -99,7 +103,7 @@ class DictionaryLearner:
         self.revive_after = int(revive_after)
         self.seed = int(seed)
         self.steps = 0
-        self._bookmark = _Bookmark()
+        self._cursor = _Cursor()
         self._device = None if device is None else torch.device(device)
         self._ranks = Ranks(process_group)
         self._state: dict[str, Tensor] = {}
@@ -122,14 +126,20 @@ class DictionaryLearner:
         """Go on learning, for `epochs` shuffled passes over `x`, which may be in host memory.
 
         A pass that was interrupted resumes where it stopped, and counts as the first, if `x` has
-        as many rows as it had then.
+        as many rows as it had then. The dictionary is then that of an unbroken run.
+
+        Args:
+            x: `[..., d]`, finite. On several ranks, the same on all.
+            epochs: How many passes to add.
+            batch_size: The most rows in a step, over all ranks. A pass is cut into equal batches.
+            progress: On a terminal, show a bar.
         """
         check_integer("epochs", epochs, at_least=1)
         check_integer("batch_size", batch_size, at_least=1)
         rows = self._checked_rows(x, schedule=(int(epochs), int(batch_size)))
-        if self._bookmark.epoch_rows != len(rows):
-            self._bookmark = _Bookmark(self._bookmark.epoch, 0, len(rows))
-        first, start, _ = self._bookmark
+        if self._cursor.epoch_rows != len(rows):
+            self._cursor = _Cursor(self._cursor.epoch, 0, len(rows))
+        first, start, _ = self._cursor
         # Equal batches, so that a short last one does not weigh as much as the others.
         size = ceil_div(len(rows), ceil_div(len(rows), batch_size))
         total = epochs * len(rows) - start
@@ -137,14 +147,18 @@ class DictionaryLearner:
             for epoch in range(first, first + epochs):
                 order = torch.from_numpy(self._random(1, epoch).permutation(len(rows)))
                 for indices in order[start:].to(rows.device).split(size):
-                    self._learn(self._ranks.own_part(rows), rows[self._ranks.own_part(indices)])
-                    self._bookmark = self._bookmark.after(len(indices))
+                    self._learn(self._own_part(rows), rows[self._own_part(indices)])
+                    self._cursor = self._cursor.after(len(indices))
                     advance(len(indices))
                 start = 0
         return self
 
     def partial_fit(self, x: Tensor) -> Self:
-        """Learn from one batch, `[..., d]`."""
+        """Learn from one batch.
+
+        Args:
+            x: `[..., d]`, finite. On several ranks, this rank's own rows, which may be none.
+        """
         rows = self._checked_rows(x)
         self._learn(rows, rows)
         return self
@@ -154,15 +168,21 @@ class DictionaryLearner:
         return {"format": _FORMAT, "version": _VERSION, **self._numbers(), **self._state}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take over the settings and state of the learner that `state` came from."""
+        """Take over the settings and state of the learner that `state` came from.
+
+        This learner keeps its device and its process group, which may have any size.
+
+        Args:
+            state: What `state_dict` returned. If it is damaged, this raises and changes nothing.
+        """
         _check_header(state)
         device = self.dictionary.device if self._state else self._device
         loaded = DictionaryLearner(**{name: state[name] for name in _SETTINGS}, device=device)
         for name in _COUNTERS:
             check_integer(name, state[name], at_least=0)
         check_integer("position", state["position"], at_most=max(state["epoch_rows"] - 1, 0))
-        loaded.steps, *bookmark = (int(state[name]) for name in _COUNTERS)
-        loaded._bookmark = _Bookmark(*bookmark)
+        loaded.steps, *cursor = (int(state[name]) for name in _COUNTERS)
+        loaded._cursor = _Cursor(*cursor)
         if "dictionary" in state or loaded.steps:
             check_tensor("dictionary", state.get("dictionary"), dtypes=FLOATS, ndim=2)
             first = loaded._moved(state["dictionary"])
@@ -178,7 +198,7 @@ class DictionaryLearner:
 
     def _numbers(self) -> dict[str, Any]:
         settings = {name: getattr(self, name) for name in _SETTINGS}
-        return {**settings, "steps": self.steps, **self._bookmark._asdict()}
+        return {**settings, "steps": self.steps, **self._cursor._asdict()}
 
     def _checked_rows(self, x: Tensor, schedule: tuple[int, int] | None = None) -> Tensor:
         """With `fit`'s `schedule` of epochs and batch size, all ranks must have the same rows."""
@@ -194,7 +214,7 @@ class DictionaryLearner:
 
         # The ranks decide together, or the others would wait for the one that raised.
         report = [len(rows), all(map(math.isfinite, bounds)), _digest(setup), _digest(data)]
-        counts, finite, setups, datas = zip(*self._ranks.gather(report, like.device), strict=True)
+        counts, finite, setups, datas = zip(*self._gather(report, like.device), strict=True)
         if len(set(setups)) > 1:
             raise ValueError(
                 "the ranks differ in their settings, their progress, or the width or dtype of x; "
@@ -216,7 +236,9 @@ class DictionaryLearner:
     def _learn(self, rows: Tensor, batch: Tensor) -> None:
         """Both are this rank's part. The first atoms are drawn from `rows`."""
         state = self._state or self._first_state(self._draw_atoms(rows))
-        dictionary = state["dictionary"] if self.steps else self._ranks.first(state["dictionary"])
+        dictionary = state["dictionary"]
+        if not self.steps:  # A copy, because the user may hold this rank's own.
+            dictionary = self._ranks.broadcast(dictionary.clone())
         batch = batch.to(dictionary)
         with without_autocast(dictionary.device):
             codes = fista(
@@ -239,13 +261,15 @@ class DictionaryLearner:
             (dead,) = (state["idle_rows"] >= self.revive_after).nonzero(as_tuple=True)
             if len(dead):
                 worst = _longest_rows(batch - codes @ dictionary.T, len(dead))
-                _revive(state, dead, _longest_rows(self._ranks.join(worst), len(dead)))
+                candidates = self._ranks.stack(worst).flatten(0, 1)
+                _revive(state, dead, _longest_rows(candidates, len(dead)))
         self._state = state
         self.steps += 1
 
     def _draw_atoms(self, rows: Tensor) -> Tensor:
         atoms = self._moved(rows.new_zeros(rows.shape[1], self.atoms))
-        start, total = self._ranks.place(len(rows), atoms.device)
+        counts = [count for (count,) in self._gather([len(rows)], atoms.device)]
+        start, total = sum(counts[: self._ranks.rank]), sum(counts)
         picks = self._random(0).choice(total, min(self.atoms, total), replace=False) - start
         (own,) = ((picks >= 0) & (picks < len(rows))).nonzero()
         atoms[:, torch.from_numpy(own)] = self._moved(rows[torch.from_numpy(picks[own])].T)
@@ -261,6 +285,15 @@ class DictionaryLearner:
             "data_moments": atoms.new_zeros(atoms.shape),
             "idle_rows": atoms.new_zeros(self.atoms, dtype=torch.int64),
         }
+
+    def _own_part(self, items: Tensor) -> Tensor:
+        return items.tensor_split(self._ranks.size)[self._ranks.rank]
+
+    def _gather(self, numbers: list[int], device: torch.device) -> list[list[int]]:
+        """Every rank's `numbers`. A lone process need not send them to the device and back."""
+        if self._ranks.group is None:
+            return [numbers]
+        return self._ranks.stack(torch.tensor(numbers, device=device)).tolist()
 
     def _moved(self, tensor: Tensor) -> Tensor:
         dtype = working_dtype(tensor.dtype)

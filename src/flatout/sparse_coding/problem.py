@@ -1,35 +1,48 @@
-"""What a solve is asked, and what it answers."""
+"""What a solve is asked, the checks of that, and what it fills in."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from flatout.runtime.checks import (
+    FLOATS,
+    check_choice,
+    check_integer,
+    check_number,
+    check_same_device,
+    check_tensor,
+)
+from flatout.runtime.device import is_capturing
+from flatout.runtime.private import tensor_version
 
 Precision = Literal["high", "highest"]
 
 # With a tolerance, the gap is measured this often. A check costs about five iterations. It is even,
 # so that the Gram form's two velocities are back in their places.
 CHECK_EVERY = 24
+_DEFAULT_ITERATIONS = 100
+_DEFAULT_CAP = 10_000
+
+# Looking at values on a GPU is a sync, so the host looks again only after a write that torch has
+# counted. These decide only whether bad values raise: those that get past make every code NaN.
+_finite_dictionaries = WeakIdKeyDictionary()
+_valid_penalties = WeakIdKeyDictionary()
+_valid_steps = WeakIdKeyDictionary()
 
 
-@dataclass(frozen=True, eq=False)
-class FistaResult:
-    """The codes, `[..., K]`. With `tol`, the other fields have one entry a row; without, `None`.
+class Options(NamedTuple):
+    """The arguments of `fista` that are never tensors, and that a `FistaSolver` takes per call."""
 
-    Attributes:
-        codes: float32, or float64 if `x` or the dictionary is.
-        gap: The duality gap over the objective. No codes have an objective that is lower by more
-            than this share. NaN for a row that is not finite.
-        converged: Whether `gap <= tol`.
-        iterations: How many iterations the row took, as int32.
-    """
-
-    codes: Tensor
-    gap: Tensor | None = None
-    converged: Tensor | None = None
-    iterations: Tensor | None = None
+    iterations: int | None
+    tol: float | None
+    positive: bool
+    l2: float
+    chunk_rows: int | None
+    progress: bool
 
 
 class Problem(NamedTuple):
@@ -51,6 +64,10 @@ class Solution(NamedTuple):
     iterations: Tensor | None
 
 
+# Fills in the solution for some rows of x, from their first codes or from 0.
+Solve = Callable[[Tensor, Tensor | None, Solution], None]
+
+
 def momenta() -> Iterator[float]:
     """The weight of the last move in each iteration of textbook FISTA (Beck and Teboulle, 2009)."""
     yield 0.0
@@ -59,3 +76,90 @@ def momenta() -> Iterator[float]:
         next_t = 0.5 + math.sqrt(0.25 + t * t)
         yield (t - 1) / next_t
         t = next_t
+
+
+def check_dictionary(dictionary: Tensor) -> None:
+    check_tensor("dictionary", dictionary, dtypes=FLOATS, ndim=2)
+    if not dictionary.numel():
+        raise ValueError(
+            f"dictionary has shape {tuple(dictionary.shape)}; it needs a feature and an atom"
+        )
+    if not _holds(dictionary, torch.isfinite, _finite_dictionaries):
+        raise ValueError("dictionary holds NaN or infinity; it must be finite")
+
+
+def check_rows(x: Tensor, dictionary: Tensor, init: Tensor | None) -> None:
+    check_tensor("x", x, dtypes=FLOATS)
+    features, atoms = dictionary.shape
+    if not x.ndim or x.shape[-1] != features:
+        message = (
+            f"x has shape {tuple(x.shape)} and dictionary {(features, atoms)}; "
+            "they must be [..., d] and [d, K]"
+        )
+        if x.ndim and x.shape[-1] == atoms:
+            message += ". The dictionary looks transposed: atoms are columns, so pass dictionary.T"
+        raise ValueError(message)
+    if not x.is_cpu:
+        check_same_device(dictionary=dictionary, x=x)
+    if init is not None:
+        check_tensor("init", init, dtypes=FLOATS)
+        check_same_device(x=x, init=init)
+        if init.shape != (expected := (*x.shape[:-1], atoms)):
+            raise ValueError(f"init has shape {tuple(init.shape)}; it must be {expected}")
+
+
+def checked_iterations(options: Options) -> int:
+    """Check all the options, and return the count of iterations, or with `tol` the cap."""
+    iterations, tol, positive, l2, chunk_rows, _ = options
+    if iterations is None:
+        iterations = _DEFAULT_ITERATIONS if tol is None else _DEFAULT_CAP
+    check_integer("iterations", iterations, at_least=0, at_most=2**31 - 1)
+    check_choice("positive", positive, (False, True))
+    check_number("l2", l2, at_least=0)
+    if tol is not None:
+        check_number("tol", tol, above=0)
+    if chunk_rows is not None:
+        check_integer("chunk_rows", chunk_rows, at_least=1)
+    return int(iterations)
+
+
+def checked_lam(lam: float | Tensor, dictionary: Tensor, dtype: torch.dtype) -> float | Tensor:
+    """`lam` as a float, or as one contiguous value for each atom beside the dictionary."""
+    if not isinstance(lam, Tensor):
+        check_number("lam", lam, at_least=0)
+        return float(lam)
+    atoms = dictionary.shape[1]
+    check_tensor("lam", lam, dtypes=FLOATS)
+    if lam.shape not in ((), (atoms,)):
+        raise ValueError(f"lam has shape {tuple(lam.shape)}; it must be a scalar or {(atoms,)}")
+    if not _holds(lam, lambda values: values.isfinite() & (values >= 0), _valid_penalties):
+        raise ValueError("lam holds a negative or non-finite value; each must be at least 0")
+    return lam.detach().to(dictionary.device, dtype).expand(atoms).contiguous()
+
+
+def check_step(step: float | Tensor) -> None:
+    if not isinstance(step, Tensor):
+        check_number("step", step, above=0)
+    elif step.numel() != 1:
+        raise ValueError(f"step has shape {tuple(step.shape)}; it must hold one number")
+    elif not _holds(step, lambda value: value.isfinite() & (value > 0), _valid_steps):
+        raise ValueError(f"step is {step.item()}; it must be finite and above 0")
+
+
+def checked_step(step: float | Tensor, dictionary: Tensor, dtype: torch.dtype) -> float | Tensor:
+    """`step` as a float, or if it is on a GPU, as a 0-d tensor that is NaN if it is bad."""
+    check_step(step)
+    if not isinstance(step, Tensor) or step.is_cpu:
+        return float(step.item() if isinstance(step, Tensor) else step)
+    step = step.detach().to(dictionary.device, dtype).reshape(())
+    return step + 0 * step.log()
+
+
+def _holds(tensor: Tensor, test: Callable[[Tensor], Tensor], passed: WeakIdKeyDictionary) -> bool:
+    version = -1 if tensor.is_inference() else tensor_version(tensor), tensor.data_ptr()
+    if tensor.is_cuda and (passed.get(tensor) == version or is_capturing(tensor.device)):
+        return True
+    if not test(tensor.detach()).all():
+        return False
+    passed[tensor] = version
+    return True

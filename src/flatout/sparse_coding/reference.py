@@ -1,11 +1,16 @@
-"""FISTA in plain PyTorch: the path for CPUs and float64, and the definition of the answer."""
+"""FISTA and its step size in plain PyTorch: the path for CPUs and float64, and the definition."""
 
 import itertools
 
+import numpy
 import torch
 from torch import Tensor
 
+from flatout.runtime.precision import wide_dtype, without_autocast
 from flatout.sparse_coding.problem import CHECK_EVERY, Problem, Solution, momenta
+
+BOUND_ROUNDS = 4  # Of two squarings each.
+BOUND_MARGIN = 1.002  # Covers rounding, even where the user has allowed TF32 products.
 
 
 def solve(
@@ -86,3 +91,42 @@ def _solve_to_gap(
             downhill = torch.linalg.vecdot(point - moved, velocity) <= 0
             codes, point = moved, torch.addcmul(moved, velocity, downhill[:, None].to(moved.dtype))
             done += 1
+
+
+def safe_step(dictionary: Tensor) -> Tensor:
+    """Just under 1 / ‖dictionary‖₂², as a 0-d tensor, so that the host need not wait for it."""
+    largest = torch.linalg.vector_norm(dictionary, torch.inf)
+    with without_autocast(dictionary.device):
+        bound = eigenvalue_bound(_smaller_gram(dictionary / largest))
+    return torch.where(largest > 0, 1 / (bound * largest * largest), 1)
+
+
+def eigenvalue_bound(matrix: Tensor) -> Tensor:
+    """An upper bound on the largest eigenvalue of a positive semidefinite `matrix` of side m.
+
+    It is ‖matrix²⁵⁶‖_F^(1/256), which is at most m^(1/512) times too large: 1.3% for m = 768.
+    Power iteration would approach from below, where FISTA can diverge.
+    """
+    tiny = torch.finfo(matrix.dtype).tiny
+    bound = matrix.new_full((), BOUND_MARGIN)
+    for index in range(BOUND_ROUNDS + 1):
+        norm = torch.linalg.matrix_norm(matrix).clamp_min(tiny)
+        bound = bound * norm ** (0.25**index)
+        if index < BOUND_ROUNDS:
+            matrix = torch.linalg.matrix_power(matrix / norm, 4)
+    return bound
+
+
+def exact_step(dictionary: Tensor) -> float:
+    """1 / ‖dictionary‖₂², for results that must match other libraries' iterate for iterate."""
+    wide = dictionary.detach().to(wide_dtype(dictionary.device))
+    if wide.dtype == torch.float64:
+        largest = torch.linalg.eigvalsh(_smaller_gram(wide))[-1].item()
+    else:
+        largest = float(numpy.linalg.norm(wide.cpu().numpy().astype(numpy.float64), 2)) ** 2
+    return 1 / largest if largest > 0 else 1.0
+
+
+def _smaller_gram(matrix: Tensor) -> Tensor:
+    rows, columns = matrix.shape
+    return matrix @ matrix.T if rows <= columns else matrix.T @ matrix

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from flatout.bench.case import Candidate, Case, Work
+from flatout.runtime.cache import cached
 from flatout.runtime.checks import check_integer, check_number
 from flatout.runtime.device import is_capturing
 from flatout.runtime.graphs import Replay
 from flatout.sparse_coding import FistaSolver, fista
 from flatout.sparse_coding.problem import Precision, Problem, momenta
-from flatout.sparse_coding.reference import relative_gap
-from flatout.sparse_coding.step_size import exact_step
+from flatout.sparse_coding.reference import exact_step, relative_gap
 
 _LAM = 0.1
 _ATOM_COUNTS = (768, 1024, 1536, 2048, 2304, 3072)
@@ -223,9 +223,15 @@ def _retuned(setup: Callable[..., Work]) -> Callable[..., Work]:
     """`setup`, run again when the harness's last check has put new values in the inputs."""
 
     def bind(x: Tensor, *others: Any) -> Work:
-        tuned = functools.lru_cache(maxsize=1)(lambda first_value: setup(x, *others))
-        tuned(x[0, 0].item())
-        return lambda: tuned(x[0, 0].item())()
+        tuned_for, tuned = x[0, 0].item(), setup(x, *others)
+
+        def work() -> Any:
+            nonlocal tuned_for, tuned
+            if (first_value := x[0, 0].item()) != tuned_for:
+                tuned_for, tuned = first_value, setup(x, *others)
+            return tuned()
+
+        return work
 
     return bind
 
@@ -265,7 +271,7 @@ def _loop(
     return codes
 
 
-@functools.lru_cache(maxsize=4)
+@cached
 def _momentum_tensors(count: int, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
     """As tensors, so that one compiled step serves every iteration."""
     weights = itertools.islice(momenta(), 1, count + 1)

@@ -1,4 +1,4 @@
-"""The formulas that the tiled and the on-chip kernels share."""
+"""The formulas that the methods' kernels share."""
 
 import triton
 import triton.language as tl

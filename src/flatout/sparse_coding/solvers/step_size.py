@@ -1,16 +1,44 @@
-"""`step_size.safe_step` as kernels, which the device can skip without asking the host.
+"""`reference.safe_step` as kernels, which the device can skip without asking the host.
 
-Matrices are pairs of fp16 halves, padded to whole tiles, as in `preparation.split_matrix_kernel`.
+Matrices are pairs of fp16 halves, padded to whole tiles, as in `Operands`.
 """
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from flatout.sparse_coding.kernels.arithmetic import DICTIONARY_GAIN, floor_power_of_2, halves
+from flatout.runtime.integers import next_power_of_2
+from flatout.sparse_coding.reference import BOUND_MARGIN, BOUND_ROUNDS
+from flatout.sparse_coding.solvers.arithmetic import DICTIONARY_GAIN, floor_power_of_2, halves
+from flatout.sparse_coding.solvers.operands import SMALLEST_SIDE, Operands, shared_launch
 
 # Each square is scaled so that its norm is at most this, which fp16 holds.
 LARGEST_NORM = tl.constexpr(2.0**15)
 _BLOCK = tl.constexpr(256)
+_SQUARINGS = 2 * BOUND_ROUNDS
+
+
+def safe_step(operands: Operands, needed: Tensor | None) -> Tensor:
+    """If the flag `needed` is off, the kernels return at once, and the result is junk."""
+    dictionary, largest = operands.dictionary, operands.largest
+    _, features, atoms = dictionary.shape
+    side, depth = sorted((features, atoms))
+    strides = (atoms, 1) if features <= atoms else (1, atoms)
+    tiles = (side // SMALLEST_SIDE) ** 2
+    powers = dictionary.new_empty(2, 2, side, side).unbind()
+    squares = largest.new_empty(_SQUARINGS + 1, tiles)
+    multiply = shared_launch(gram_kernel, TILE=SMALLEST_SIDE, DEPTH=64, num_stages=2)
+    most = LARGEST_NORM.value
+    gain = most / (2 * DICTIONARY_GAIN.value) ** 2 / next_power_of_2(depth)
+    multiply(dictionary, powers[0], squares, needed, 0, gain, side, depth, *strides, grid=(tiles,))
+    for count in range(1, _SQUARINGS + 1):
+        source, target = powers[1 - count % 2], powers[count % 2]
+        multiply(source, target, squares, needed, count, most, side, side, side, 1, grid=(tiles,))
+    step = torch.empty_like(largest)
+    finish = shared_launch(step_size_kernel, SQUARINGS=_SQUARINGS, num_warps=1)
+    finish(step, largest, squares, tiles, gain / BOUND_MARGIN)
+    return step
 
 
 @triton.jit

@@ -2,12 +2,16 @@
 
 The iteration is that of `iteration.py`, on tiles transposed to [atoms, rows] and [features, rows]:
 tensor cores want 64 along the first axis, and the registers cannot hold the state of 64 rows.
+With a tolerance, a tile's 16 rows finish together.
 """
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from flatout.sparse_coding.kernels.arithmetic import (
+from flatout.runtime.integers import ceil_div
+from flatout.sparse_coding.problem import CHECK_EVERY, Precision, Problem, Solution
+from flatout.sparse_coding.solvers.arithmetic import (
     DICTIONARY_GAIN,
     ROW_NORM,
     choose_row_scale,
@@ -21,6 +25,42 @@ from flatout.sparse_coding.kernels.arithmetic import (
     relative_gap,
     shrink,
 )
+from flatout.sparse_coding.solvers.operands import Operands, rescale_penalties, shared_launch
+
+
+def solve(
+    operands: Operands,
+    precision: Precision,
+    problem: Problem,
+    x: Tensor,
+    init: Tensor | None,
+    solution: Solution,
+) -> None:
+    layout = operands.layout
+    lam, constants = operands.largest.new_empty(layout.padded_atoms), operands.largest.new_empty(3)
+    rescale_penalties(operands.largest, problem, lam, constants)
+    # 250,000 patches on an H200 take 4.9 ms in tiles of 32 rows, and 6.8 ms in tiles of 16. The
+    # anchor leaves room for only 16.
+    rows = 32 if problem.tol is None else 16
+    launch = shared_launch(
+        solve_kernel,
+        features=layout.features,
+        atoms=layout.atoms,
+        FEATURES=layout.padded_features,
+        ATOMS=layout.padded_atoms,
+        ROWS=rows,
+        CHECK_EVERY=CHECK_EVERY,
+        POSITIVE=problem.positive,
+        SPLIT=precision == "highest" and problem.tol is None,
+        RIDGE=problem.l2 > 0,
+        PER_ATOM=isinstance(problem.lam, Tensor),
+        num_warps=4,
+        num_stages=1,
+    )
+    launch(
+        x, init, *solution, operands.dictionary, lam, constants,
+        len(x), problem.iterations, problem.tol or 0.0, grid=(ceil_div(len(x), rows),),
+    )  # fmt: skip
 
 
 @triton.jit
@@ -110,8 +150,10 @@ def _run_to_gap(
             change = _product(high, low, velocity, SPLIT=False) * (1 / DICTIONARY_GAIN)
             point = codes + momentum[None, :] * velocity
             residual = tl.where(index > 0, residual - change, 0.0)
-            probe = residual - momentum[None, :] * change
-            descent = anchor + _product(high.T, low.T, probe, SPLIT=False) * (1 / DICTIONARY_GAIN)
+            lookahead = residual - momentum[None, :] * change
+            descent = anchor + _product(high.T, low.T, lookahead, SPLIT=False) * (
+                1 / DICTIONARY_GAIN
+            )
             moved = shrink(point + row_step * descent, row_step * lam, POSITIVE)
             if RIDGE:
                 moved = damp(moved, row_step, l2)

@@ -12,7 +12,8 @@ import numpy
 import pytest
 import torch
 
-from flatout.sparse_coding import fista, resident
+from flatout.sparse_coding import fista
+from flatout.sparse_coding.solvers import resident
 from support.accuracy import relative_error
 from support.ahead_of_time import CARDS
 from support.sparse_coding_problems import make_problem, textbook, true_step

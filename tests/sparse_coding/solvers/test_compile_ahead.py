@@ -2,15 +2,15 @@ from unittest import mock
 
 import torch
 
-from flatout.sparse_coding import FistaSolver, fista
+from flatout.sparse_coding import FistaSolver, api, fista
 
 
 def solve(features, atoms, settings):
-    from flatout.sparse_coding import solver, tiled
+    from flatout.sparse_coding.solvers import tiled
 
     # No kernel runs, so there are no gaps to act on.
     with (
-        mock.patch.object(solver, "_warn_of_unconverged_rows"),
+        mock.patch.object(api, "_warn_of_unconverged_rows"),
         mock.patch.object(
             tiled.Workspace, "_drop_finished_rows", lambda self, origins: len(origins)
         ),
@@ -60,7 +60,7 @@ def test_ahead_of_time_the_certificate_compiles(compile_ahead):
 
 def fill_the_chip():
     """The largest dictionary that this card solves on chip, with the options that need most."""
-    from flatout.sparse_coding.operands import choose_layout
+    from flatout.sparse_coding.solvers.operands import choose_layout
 
     cpu = torch.device("cpu")
     fitting = [2**n for n in range(6, 12) if choose_layout(64, 2**n, cpu).form == "on chip"]

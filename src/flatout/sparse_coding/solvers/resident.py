@@ -6,17 +6,94 @@ program must be running at once: the launch is cooperative. Work that no other m
 between `_arrive` and `_wait`, where it is free.
 """
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from flatout.runtime.device import device_facts
+from flatout.runtime.integers import ceil_div, next_power_of_2, round_up
 from flatout.runtime.kernel_helpers import INTERPRETING
-from flatout.sparse_coding.kernels.arithmetic import (
+from flatout.sparse_coding.problem import Precision, Problem, Solution
+from flatout.sparse_coding.solvers.arithmetic import (
     DICTIONARY_GAIN,
     damp,
     load_constants,
     next_momentum,
     shrink,
 )
+from flatout.sparse_coding.solvers.operands import (
+    TILE,
+    Operands,
+    ScaledChunk,
+    descriptor,
+    shared_launch,
+)
+
+_DEPTH = 64
+_MOST_SPANS = 8
+_SMALLEST_SHARE = 1024  # Four elements for each thread.
+
+
+def can_solve(operands: Operands, precision: Precision, problem: Problem) -> bool:
+    """Split products and anchors need more registers than there are."""
+    facts = device_facts(operands.largest.device)
+    # The interpreter runs one program at a time, so a team would wait for ever.
+    most_members = 1 if INTERPRETING else facts.multiprocessors
+    return (
+        operands.layout.form == "two products"
+        and (precision, problem.tol) == ("high", None)
+        and facts.capability == (9, 0)
+        and facts.is_nvidia
+        and operands.layout.padded_atoms // TILE <= most_members
+    )
+
+
+def solve(
+    operands: Operands, problem: Problem, x: Tensor, init: Tensor | None, solution: Solution
+) -> None:
+    layout = operands.layout
+    features, atoms = layout.padded_features, layout.padded_atoms
+    count = round_up(len(x), TILE)
+    chunk = ScaledChunk.allocate(layout, count, x.device)
+    chunk.load(operands, problem, x, init)
+
+    members = atoms // TILE
+    teams = min(device_facts(x.device).multiprocessors // members, count // TILE)
+    span = round_up(ceil_div(atoms, min(max(atoms // features, 1), _MOST_SPANS)), _DEPTH)
+    spans = ceil_div(atoms, span)
+    velocity, lookahead, partials = (
+        x.new_empty(copies * teams * TILE, width, dtype=torch.float16)
+        for copies, width in ((1, atoms), (1, features), (spans, features))
+    )
+    counters = x.new_zeros(teams * COUNTER_STRIDE.value, dtype=torch.int32)
+    dictionary = operands.dictionary[0]
+    launch = shared_launch(
+        resident_kernel,
+        FEATURES=features,
+        ATOMS=atoms,
+        SPAN=span,
+        TILE=TILE,
+        DEPTH=_DEPTH,
+        STAGES=3,  # On an H200, 4 cost 1% more and 5 cost 5%: the pipeline restarts often.
+        SHARE=max(next_power_of_2(ceil_div(TILE * features, members)), _SMALLEST_SHARE),
+        POSITIVE=problem.positive,
+        RIDGE=problem.l2 > 0,
+        PER_ATOM=isinstance(problem.lam, Tensor),
+        num_warps=8,
+        num_stages=1,
+        launch_cooperative_grid=True,
+    )
+    launch(
+        counters, chunk.codes, chunk.x, lookahead, partials,
+        chunk.lam, chunk.scale, chunk.constants,
+        descriptor(velocity, TILE, _DEPTH), descriptor(velocity, TILE, TILE),
+        descriptor(lookahead, TILE, _DEPTH), descriptor(partials, TILE, TILE),
+        descriptor(dictionary, TILE, _DEPTH), descriptor(dictionary, _DEPTH, TILE),
+        problem.iterations, count, grid=(members, teams),
+    )  # fmt: skip
+    chunk.store(solution.codes)
+
 
 COUNTER_STRIDE = tl.constexpr(32)  # A cache line for each team.
 
@@ -55,14 +132,14 @@ def resident_kernel(
     counters_ptr: tl.tensor,
     codes_ptr: tl.tensor,
     residual_ptr: tl.tensor,
-    probe_ptr: tl.tensor,
+    lookahead_ptr: tl.tensor,
     partials_ptr: tl.tensor,
     lam_ptr: tl.tensor,
     row_scale_ptr: tl.tensor,
     constants_ptr: tl.tensor,
     velocity_in: tl.tensor_descriptor,
     velocity_out: tl.tensor_descriptor,
-    probe_in: tl.tensor_descriptor,
+    lookahead_in: tl.tensor_descriptor,
     partials_out: tl.tensor_descriptor,
     dictionary_by_features: tl.tensor_descriptor,
     dictionary_by_atoms: tl.tensor_descriptor,
@@ -79,7 +156,7 @@ def resident_kernel(
     RIDGE: tl.constexpr,
     PER_ATOM: tl.constexpr,
 ) -> None:
-    """The velocity, probe and partial sums have one tile of rows for each team: its `slot`."""
+    """The velocity, lookahead and partial sums have one tile of rows for each team: its `slot`."""
     members: tl.constexpr = ATOMS // TILE
     spans: tl.constexpr = (ATOMS + SPAN - 1) // SPAN
     pieces: tl.constexpr = FEATURES // TILE * spans
@@ -128,14 +205,14 @@ def resident_kernel(
                 source_ptr = partials_ptr + (term * slots + slot) * FEATURES
                 change += tl.load(source_ptr + share, in_tile, cache_modifier=".cg")
             residual -= change
-            tl.store(probe_ptr + slot * FEATURES + share, residual - momentum * change, in_tile)
+            tl.store(lookahead_ptr + slot * FEATURES + share, residual - momentum * change, in_tile)
             _arrive(counter_ptr, AFTER_DESCRIPTOR_STORE=False)
             tl.store(residual_ptr + first_row * FEATURES + share, residual, in_tile)
             move = velocity.to(tl.float32) * (momentum / rate)  # The product adds to this.
             arrivals = _wait(counter_ptr, arrivals, BEFORE_DESCRIPTOR_LOAD=True)
 
             for feature in tl.range(0, FEATURES, DEPTH, num_stages=STAGES):
-                left = probe_in.load([slot, feature])
+                left = lookahead_in.load([slot, feature])
                 move = tl.dot(left, dictionary_by_atoms.load([feature, first_atom]), move)
             # Volatile, or all the thresholds would be hoisted into registers, and spill.
             lam = tl.load(lam_ptr + first_atom + lane, volatile=True)[None, :] if PER_ATOM else 1.0
