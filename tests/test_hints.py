@@ -52,7 +52,7 @@ def hinted_lines():
 
 
 def test_every_hint_is_checked(kernels, monkeypatch):
-    from flatout.sparse_coding import operands
+    from flatout.sparse_coding.solvers import operands
 
     hints.checked_lines.clear()
     ops.cummax(torch.randn(40, 64), 0)
