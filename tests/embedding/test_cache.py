@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from flatout.embedding import TTEmbeddingBag
-from flatout.embedding.frequency import FrequentIds
+from flatout.embedding.cache import FrequentIds
 from support.embedding_oracle import assert_close, small_bag
 
 
@@ -26,6 +26,7 @@ def test_memory_follows_the_cache_and_not_the_table():
     assert cache_bytes(10**10, 4096) == cache_bytes(10**4, 4096) < 4096 * 600
 
 
+@pytest.mark.quick
 def test_populating_takes_the_most_frequent_ids_and_changes_no_row(device, backend):
     bag = small_bag(device, cache_size=3, padding_idx=0)
     show(bag, {0: 9, 5: 4, 56: 3, 7: 2, 8: 1})
@@ -61,6 +62,7 @@ def test_unused_ids_past_the_closing_offset_do_not_stop_cached_rows_training(dev
     assert_close([bag.full_weight()[5]], [before[5] - 0.5])
 
 
+@pytest.mark.quick
 def test_populating_again_keeps_trained_rows_and_gives_newcomers_their_own(device):
     bag = small_bag(device, cache_size=2, fused_optimizer="adagrad", lr=1.0)
     show(bag, {30: 5, 40: 2})
@@ -79,6 +81,7 @@ def test_populating_again_keeps_trained_rows_and_gives_newcomers_their_own(devic
     assert cached(bag) == []
 
 
+@pytest.mark.quick
 def test_the_cache_and_its_counts_are_saved_with_the_model(device):
     bag, other = small_bag(device, cache_size=2), small_bag(device, cache_size=2)
     show(bag, {3: 2})

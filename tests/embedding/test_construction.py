@@ -20,6 +20,7 @@ def test_automatic_shapes_fit_every_size_tightly(rows, width, cores):
     assert max(p) - min(p) <= 2
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("width", "q_shapes"), [(64, (4, 4, 4)), (96, (4, 4, 6)), (128, (4, 4, 8)), (768, (8, 8, 12))]
 )
@@ -27,6 +28,7 @@ def test_usual_widths_split_evenly(width, q_shapes):
     assert TTEmbedding(1000, width, 2).q_shapes == q_shapes
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("rank", [2, 128, [16], [4, 32, 8]])
 def test_new_rows_have_the_stated_deviation_and_follow_the_seed(rank):
     def rows():
@@ -37,6 +39,7 @@ def test_new_rows_have_the_stated_deviation_and_follow_the_seed(rank):
     assert torch.equal(rows(), rows())
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("cores", [2, 3, 4])
 @pytest.mark.parametrize("rows", [4096, 4090])
 def test_a_table_of_low_rank_is_recovered(device, rows, cores):

@@ -11,15 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flatout.compat._fbtt_cache import export_cache, import_cache
-from flatout.compat._fbtt_initialisers import initial_cores
-from flatout.compat._fbtt_rules import RULES
-from flatout.embedding.arguments import check_bags, check_ids
-from flatout.embedding.layout import Layout, check_fit, encode
+from flatout.compat._fbtt_checkpoints import read_fbtt_keys, write_fbtt_keys
+from flatout.compat._fbtt_training import RULES, initial_cores
+from flatout.embedding.inputs import Table, check_bags, check_ids
 from flatout.embedding.reference import full_table
-from flatout.embedding.request import Table
-from flatout.embedding.shapes import factorisations, resolve_shape
-from flatout.embedding.trains import Trains
+from flatout.embedding.shapes import (
+    Layout,
+    check_fit,
+    encode_layouts,
+    factorisations,
+    resolve_shape,
+)
+from flatout.embedding.tables import BatchedTables
 from flatout.runtime.checks import check_integer, check_same_device, check_tensor
 from flatout.runtime.faults import raise_pending_fault
 from flatout.runtime.integers import round_up
@@ -29,12 +32,6 @@ __all__ = ["OptimType", "TTEmbeddingBag", "TableBatchedTTEmbeddingBag", "suggest
 # FBTT's default cache is a tenth of the table, which can be a hundred times the size of the cores.
 _LARGEST_DEFAULT_CACHE = 16_384
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-_CACHE_KEYS = ("hashtbl", "cache_state", "cache_freq", "cache_weight")
-# The starts of the module's own keys for which FBTT has others.
-_TRANSLATED = (
-    "adagrad.",
-    *(f"cache.{name}" for name in ("adagrad.", "frequent.", "ids", "slots", "weight")),
-)
 
 
 @enum.unique
@@ -72,7 +69,7 @@ def suggested_tt_shapes(n: int, d: int = 3, allow_round_up: bool = True) -> list
     return pairs + list(best[2 * half :])
 
 
-class TableBatchedTTEmbeddingBag(Trains):
+class TableBatchedTTEmbeddingBag(BatchedTables):
     """`num_tables` sum-pooled tables of one shape. `tt_cores[k]` is [tables, p_k, r_k·q_k·r_k+1].
 
     Args:
@@ -153,28 +150,31 @@ class TableBatchedTTEmbeddingBag(Trains):
         place_values = [math.prod(p[k + 1 :]) for k in range(len(p))]
         self.register_buffer("L", torch.tensor(place_values, device=self.cores[0].device))
 
+        self._hashtbl_size = hashtbl_size
         if use_cache:
             check_integer("cache_size", cache_size)
             if cache_size <= 0:
                 cache_size = min(max(self.num_embeddings // 10, 1), _LARGEST_DEFAULT_CACHE)
             if hashtbl_size > 0:
                 check_integer("hashtbl_size", hashtbl_size, at_least=cache_size)
-            self._hashtbl_size = hashtbl_size
             self._add_cache(cache_size)
         self.reset_parameters(weight_dist)
-        self.register_state_dict_post_hook(_write_fbtt_keys)
-        self.register_load_state_dict_pre_hook(_read_fbtt_keys)
+        self.register_state_dict_post_hook(TableBatchedTTEmbeddingBag._after_saving)
+        self.register_load_state_dict_pre_hook(TableBatchedTTEmbeddingBag._before_loading)
 
     @property
     def cores(self) -> nn.ParameterList:  # type: ignore[override]
+        """`tt_cores`."""
         return self.tt_cores
 
     @property
     def cache_weight(self) -> nn.Parameter | None:
+        """The cached rows, [cache_size, embedding_dim]."""
         return None if self.cache is None else self.cache.weight
 
     @property
     def optimizer(self) -> OptimType:
+        """The rule that backward applies if `sparse`. It may be set."""
         return self._optimizer
 
     @optimizer.setter
@@ -184,6 +184,7 @@ class TableBatchedTTEmbeddingBag(Trains):
 
     @property
     def sparse(self) -> bool:
+        """Whether backward updates the table, in place of giving gradients. It may be set."""
         return self.fused_optimizer is not None
 
     @sparse.setter
@@ -193,7 +194,7 @@ class TableBatchedTTEmbeddingBag(Trains):
     @property
     def optimizer_state(self) -> list[Tensor]:
         """`EXACT_ADAGRAD`'s sums of squares for each core. Else zeros, or for SGD, none."""
-        if "adagrad" in self._modules:
+        if hasattr(self, "adagrad"):
             return list(self.get_submodule("adagrad").buffers())
         is_sgd = _rule_name(self._optimizer) == "sgd"
         return [core.new_zeros(0 if is_sgd else core.shape) for core in self.cores]
@@ -205,6 +206,7 @@ class TableBatchedTTEmbeddingBag(Trains):
 
     @property
     def learning_rate(self) -> float | Tensor:
+        """Another name for `lr`."""
         return self.lr
 
     @learning_rate.setter
@@ -226,7 +228,7 @@ class TableBatchedTTEmbeddingBag(Trains):
         if self.num_tables != 1:
             raise ValueError(f"num_tables is {self.num_tables}; full_weight needs it to be 1")
         raise_pending_fault()
-        cores = self._for_torch_ops(self._core_tensors(), 0)
+        cores = self._for_torch_ops(self._core_tensors())
         return full_table([c.view(s) for c, s in zip(cores, self._shapes(), strict=True)])
 
     def reset_parameters(self, weight_dist: str = "approx-normal") -> None:
@@ -238,6 +240,7 @@ class TableBatchedTTEmbeddingBag(Trains):
                 core.copy_(values.view(core.shape))
 
     def set_learning_rate(self, lr: float) -> None:
+        """Set the rate for the forward passes to come."""
         self.lr = lr
 
     def get_params(self) -> list[Tensor]:
@@ -250,7 +253,7 @@ class TableBatchedTTEmbeddingBag(Trains):
             indices = _as_ids("indices", indices)
             check_ids(indices)
             check_same_device(table=self.cache.ids, indices=indices)
-            self.cache.frequent.count(indices, self.num_embeddings, None, self._group)
+            self.cache.frequent.count(indices, self.num_embeddings, None, self._fused.group)
 
     def cache_populate(self) -> None:
         """Cache the most counted ids. Those that are cached already keep their trained rows."""
@@ -266,16 +269,27 @@ class TableBatchedTTEmbeddingBag(Trains):
         indices, offsets = _as_ids("indices", indices), _as_ids("offsets", offsets)
         check_bags(indices, offsets, None, mode="sum", closing="exact", tables=self.num_tables)
         output = self._pooled(indices, offsets, None, "sum", "exact")
-        if self.training or self._group is None:  # One of several ranks may evaluate alone.
+        if self.training or self._fused.group is None:  # One of several ranks may evaluate alone.
             self.update_cache(indices)
         return output
+
+    def _after_saving(self, state: dict[str, Tensor], prefix: str, metadata: Any) -> None:
+        metadata["layout"] = encode_layouts(self._layouts())  # As a key, FBTT would refuse it.
+        write_fbtt_keys(self, state, prefix, self._hashtbl_size)
+
+    def _before_loading(
+        self, state: dict[str, Tensor], prefix: str, metadata: Any, *others: Any
+    ) -> None:
+        if "layout" in metadata:
+            check_fit(metadata["layout"], self._layouts(), prefix)
+        read_fbtt_keys(self, state, prefix, errors=others[-1])
 
     def _layouts(self) -> list[Layout]:
         table = Table(self.num_embeddings, tuple(self.tt_p_shapes))
         return [Layout.of(table, self.q_shapes, self.ranks)] * self.num_tables
 
     def _shapes(self) -> list[tuple[int, ...]]:
-        rows = self._spec("sum", "exact").row_shapes()
+        rows = self._specs["sum", "exact"].row_shapes()
         return [(self.num_tables * p, *row) for p, row in zip(self.tt_p_shapes, rows, strict=True)]
 
     def _register_cores(self, cores: list[Tensor]) -> None:
@@ -344,87 +358,3 @@ def _rule_name(optimizer: OptimType) -> str:
 def _as_ids(name: str, values: Tensor) -> Tensor:
     check_tensor(name, values, dtypes=_INTEGERS, ndim=1)
     return values if values.element_size() >= 4 else values.long()
-
-
-def _write_fbtt_keys(
-    module: TableBatchedTTEmbeddingBag, state: dict[str, Tensor], prefix: str, metadata: Any
-) -> None:
-    """Rules that FBTT lacks keep their state under their own keys."""
-    metadata["layout"] = encode(module._layouts())  # As a key, FBTT would refuse it.
-    entries = {
-        f"optimizer_state.optimizer_state{k}": squares
-        for k, squares in enumerate(module.optimizer_state)
-    }
-    if module.cache is None:
-        entries |= {"hashtbl": module.L.new_empty(0), "cache_state": module.L.new_empty(0).int()}
-    else:
-        size = len(module.cache.weight)
-        table_size = max(module._hashtbl_size, size) if module._hashtbl_size > 0 else 4 * size
-        entries |= export_cache(module.cache, table_size)
-        entries["cache_weight"] = weight = state[f"{prefix}cache.weight"]
-        if (squares := state.get(f"{prefix}cache.adagrad.0")) is not None:
-            padded = nn.functional.pad(squares, (0, weight.numel() - size))
-            entries["cache_optimizer_state"] = padded.view(weight.shape)
-    for key in [key for key in state if key.startswith(tuple(prefix + own for own in _TRANSLATED))]:
-        del state[key]
-    state.update({prefix + key: value for key, value in entries.items()})
-
-
-def _read_fbtt_keys(
-    module: TableBatchedTTEmbeddingBag,
-    state: dict[str, Tensor],
-    prefix: str,
-    metadata: Any,
-    _strict: bool,
-    _missing: list[str],
-    _unexpected: list[str],
-    errors: list[str],
-) -> None:
-    """Rewrite FBTT's keys in `state`, which is torch's own copy, as the module's."""
-    if "layout" in metadata:
-        check_fit(metadata["layout"], module._layouts(), prefix)
-    _read_cores_and_state(module, state, prefix)
-    cache_state = _pop_rule_state(state, f"{prefix}cache.")
-    entries = {key: state.pop(prefix + key) for key in _CACHE_KEYS[:2] if prefix + key in state}
-    if module.cache is None:
-        return
-    for key in (*_CACHE_KEYS[2:], "cache_optimizer_state"):
-        if prefix + key in state:
-            entries[key] = state.pop(prefix + key)
-    try:
-        if entries.keys() >= set(_CACHE_KEYS):
-            import_cache(module.cache, entries | cache_state, module.num_embeddings)
-        elif any(entry.numel() for entry in entries.values()):
-            raise ValueError(f"only {sorted(entries)} are there; a cache needs {_CACHE_KEYS}")
-        elif f"{prefix}tt_cores.0" in state:
-            module.cache.reset()
-    except ValueError as error:
-        errors.append(f"the cache under {prefix!r} cannot be loaded: {error}")
-    state.update(module.cache.state_dict(prefix=f"{prefix}cache.", keep_vars=True))
-
-
-def _read_cores_and_state(
-    module: TableBatchedTTEmbeddingBag, state: dict[str, Tensor], prefix: str
-) -> None:
-    """A rule's state starts at zero if it was not saved, and is dropped if the module lacks it."""
-    saved = _pop_rule_state(state, prefix)
-    for k in range(module.tt_ndim):
-        key = f"{prefix}tt_cores.{k}"
-        if key in state and state[key].ndim == 2:  # Saved before tables were batched.
-            state[key] = state[key][None]
-        squares = state.pop(f"{prefix}optimizer_state.optimizer_state{k}", None)
-        if squares is not None and squares.numel():
-            saved[f"adagrad.{k}"] = squares = squares[None] if squares.ndim == 2 else squares
-            saved.setdefault(f"exact_row_wise_adagrad.{k}", squares.mean(-1))
-    state.pop(f"{prefix}tt_cores.{module.tt_ndim}", None)  # The cache, left by `get_params`.
-    if (core := state.get(f"{prefix}tt_cores.0")) is not None:
-        for key, own in module.named_buffers():
-            if key.split(".")[0] in RULES:
-                state[prefix + key] = saved.get(key, torch.zeros_like(own, device=core.device))
-
-
-def _pop_rule_state(state: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
-    starts = tuple(f"{prefix}{name}." for name in RULES)
-    return {
-        key.removeprefix(prefix): state.pop(key) for key in list(state) if key.startswith(starts)
-    }

@@ -7,18 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flatout.embedding.arguments import (
+from flatout.embedding.inputs import (
     MODES,
+    Table,
     check_bags,
     check_ids,
     refuse_weight,
     wrap_padding_idx,
 )
-from flatout.embedding.layout import Layout, SavesLayout
 from flatout.embedding.reference import full_table
-from flatout.embedding.request import Table
-from flatout.embedding.shapes import resolve_shape
-from flatout.embedding.trains import Trains
+from flatout.embedding.shapes import Layout, SavesLayout, resolve_shape
+from flatout.embedding.tables import BatchedTables
 from flatout.runtime.checks import check_choice, check_integer
 from flatout.runtime.faults import raise_pending_fault
 
@@ -40,6 +39,10 @@ def _of_every_stack(name: str) -> Any:
 class TTEmbeddingBagCollection(SavesLayout):
     """Tensor-train tables of any sizes. All those of one width and rank share their launches.
 
+    The other arguments are those of `TTEmbeddingBag`, and hold for every table. There is no cache,
+    `max_norm` or `scale_grad_by_freq`. A bad id fills with NaN the output of every table that has
+    the faulty one's width and rank.
+
     Args:
         num_embeddings: The rows of each table.
         embedding_dim: One width for all tables, or a list with one for each.
@@ -47,8 +50,6 @@ class TTEmbeddingBagCollection(SavesLayout):
         p_shapes: A list with each table's factors, or `None` where they are to be chosen.
         q_shapes: The same, for the widths.
         padding_idx: One for all, or a list with one, or `None`, for each table.
-
-    The other arguments are those of `TTEmbeddingBag`, and hold for every table.
     """
 
     fused_optimizer = _of_every_stack("fused_optimizer")
@@ -110,7 +111,7 @@ class TTEmbeddingBagCollection(SavesLayout):
         kinds = list(dict.fromkeys((shape.q_shapes, shape.ranks) for shape in shapes))
         self._stack_of = [kinds.index((shape.q_shapes, shape.ranks)) for shape in shapes]
         self.stacks: Any = nn.ModuleList(
-            Trains(
+            BatchedTables(
                 [
                     t if s == stack else None
                     for t, s in zip(self._tables, self._stack_of, strict=True)
@@ -183,7 +184,7 @@ class TTEmbeddingBagCollection(SavesLayout):
         check_integer("table", table, at_least=0, at_most=len(self._tables) - 1)
         stack, (rows, _, padding_idx) = self.stacks[self._stack_of[table]], self._tables[table]
         cores = stack._core_tensors()
-        own = self._part_of(table, stack._for_torch_ops(cores, 0))
+        own = self._part_of(table, stack._for_torch_ops(cores))
         return full_table(own, rows, padding_idx).to(cores[0].dtype)
 
     def extra_repr(self) -> str:

@@ -58,10 +58,20 @@ def relative_error(
     return math.sqrt(missed / total) if total else 0.0
 
 
-def share_of_row(weight: Tensor, row: int) -> float:
-    """‖weight[row]‖ / ‖weight‖."""
+def error_left_by_padding(
+    max_error: float | None, weight: Tensor, padding_idx: int | None
+) -> float | None:
+    """The error that the cores may have, once the padding row has been lost."""
+    if max_error is None or padding_idx is None:
+        return max_error
     total = _energy(weight)
-    return math.sqrt(_energy(weight[row][None]) / total) if total else 0.0
+    lost = math.sqrt(_energy(weight[padding_idx][None]) / total) if total else 0.0
+    if lost >= max_error:
+        raise ValueError(
+            f"max_error is {max_error}, but padding_idx makes row {padding_idx} zeros, which alone "
+            f"is an error of {lost:.3g}; allow more error, or zero that row of weight first"
+        )
+    return math.sqrt(max_error**2 - lost**2)
 
 
 def _energy(matrix: Tensor) -> float:

@@ -1,51 +1,69 @@
-"""The look-up as a differentiable operation, in eager mode and under `torch.compile`."""
+"""The look-up as a differentiable operation: on either path, eager or under `torch.compile`."""
 
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from flatout.embedding.fused import Fused
-from flatout.embedding.passes import Passes, passes_for
-from flatout.embedding.pending import PendingStep
-from flatout.embedding.proxies import report
-from flatout.embedding.request import Batch, Rows, Spare, Spec
-from flatout.runtime.faults import raise_pending_fault
+from flatout.embedding import reference
+from flatout.embedding.fused import Accumulator, FreeList, FusedOptimizer, PendingStep, report
+from flatout.embedding.inputs import Batch, Spec, Unpooled
+from flatout.runtime.backend import use_kernel
+from flatout.runtime.cache import Scratch, cached
+from flatout.runtime.device import synchronize
+from flatout.runtime.faults import fault_log, raise_pending_fault
 from flatout.runtime.precision import working_dtype
+from flatout.runtime.private import apply_without_functorch, backward_keeps_graph, is_in_functorch
 
 _HAS_DDP = dist.is_available()
+_dense = Tensor.contiguous
 
 
 def look_up(
     cores: Sequence[Tensor],
     batch: Batch,
     spec: Spec,
-    fused: Fused | None,
+    fused: FusedOptimizer | None,
     validate: bool,
-    spare: Spare,
+    scratch: Scratch[FreeList],
 ) -> Any:
-    """The pooled output, or else `Rows`, in the working precision.
+    """The pooled output, or else `Unpooled`, in the working precision.
 
     Gradients reach only the cores; or else the step of `fused`. The batch's tensors must be
     contiguous.
     """
     if torch.compiler.is_compiling():
-        lr, proxies = (None, []) if fused is None else fused._proxies_of(cores, 0)
+        lr, proxies = (None, []) if fused is None else fused.proxies_of(cores, 0)
         results = _TracedLookUp.apply(batch, spec, validate, lr, *cores, *proxies)
-        return Rows(*results) if spec.pooling == "none" else results[0]
+        return Unpooled(*results) if spec.pooling == "none" else results[0]
     raise_pending_fault()
-    passes = passes_for(cores, batch, spec, validate, "eager", spare)
+    passes = _passes_for(cores, batch, spec, validate, "eager", scratch)
     if torch.is_grad_enabled():
-        apply = _LookUp.apply if torch._C._are_functorch_transforms_active() else _apply_look_up
+        apply = _LookUp.apply if is_in_functorch() else _apply_look_up
         output = apply(passes, fused, cores, *_graph_inputs(cores, fused))
     else:
         output = passes.forward(cores)
-    return passes.rows(output) if spec.pooling == "none" else output
+    return passes.unpooled(output) if spec.pooling == "none" else output
 
 
-def _graph_inputs(cores: Sequence[Tensor], fused: Fused | None) -> Sequence[Tensor]:
+def pool(unpooled: Unpooled, weights: Tensor | None, batch: Batch, spec: Spec) -> Tensor:
+    """The pooled output. `weights` are those of the batch, still attached to their graph."""
+    if runs_row_kernels(unpooled.values):
+        from flatout.embedding.kernels.rows import Pool
+
+        return Pool.apply(unpooled.values, weights, unpooled, batch, spec)
+    return reference.pool(unpooled, weights, batch, spec)
+
+
+def runs_row_kernels(rows: Tensor) -> bool:
+    """Under `torch.compile` the PyTorch form is traced, for the compiler to fuse."""
+    return not torch.compiler.is_compiling() and use_kernel(rows, tensor_cores=True)
+
+
+def _graph_inputs(cores: Sequence[Tensor], fused: FusedOptimizer | None) -> Sequence[Tensor]:
     """A fused table gives autograd no gradients, so one core is enough to have backward called.
 
     The others would cost a task each. Only DDP needs them: it waits for every parameter.
@@ -58,14 +76,18 @@ def _graph_inputs(cores: Sequence[Tensor], fused: Fused | None) -> Sequence[Tens
 class _LookUp(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, passes: Passes, fused: Fused | None, cores: Sequence[Tensor], *_inputs: Tensor
+        ctx: Any,
+        passes: "_Passes",
+        fused: FusedOptimizer | None,
+        cores: Sequence[Tensor],
+        *_inputs: Tensor,
     ) -> Tensor:
         ctx.passes, ctx.fused = passes, fused
         if fused is None:
             ctx.save_for_backward(*cores)
         else:
             # The step writes these very tensors, and a hook on saved ones would hand back copies.
-            ctx.cores, ctx.lr = cores, fused._lr
+            ctx.cores, ctx.lr = cores, fused.lr
         return passes.forward(cores)
 
     @staticmethod
@@ -75,19 +97,18 @@ class _LookUp(torch.autograd.Function):
         return _backward(ctx, gradient)
 
 
-# `Function.apply` first prepares for functorch, which costs as much as a launch.
-_apply_look_up = super(torch.autograd.Function, _LookUp).apply
+_apply_look_up = apply_without_functorch(_LookUp)
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     cores, passes = ctx.saved_tensors, ctx.passes  # The first refuses a graph that has been freed.
-    if not torch._C._autograd._get_current_graph_task_keep_graph():
-        del ctx.passes  # Its plan goes with the saved tensors, not with the loss.
+    if not backward_keeps_graph():
+        del ctx.passes  # Its workspace goes with the saved tensors, not with the loss.
     if ctx.fused is None:
         return None, None, None, *passes.gradients(cores, gradient, cores[0].dtype)
     cores = ctx.cores
-    pending = PendingStep.of(ctx.fused, gradient.device, cores)
-    pending.note(ctx.lr, passes.header())
+    pending = ctx.fused.pending_step(gradient.device, cores)
+    pending.note(ctx.lr, passes.status())
     passes.accumulate(cores, gradient, pending)
     return (None,) * len(ctx.needs_input_grad)
 
@@ -95,8 +116,127 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 _backward_once = torch.autograd.function.once_differentiable(_backward)
 
 
+# The forward and backward passes of one batch, on each path.
+
+
+class _ReferencePasses:
+    """Either `forward` or `resume` comes first, and checks the batch."""
+
+    def __init__(self, batch: Batch, spec: Spec) -> None:
+        self._batch, self._spec = batch, spec
+
+    def forward(self, cores: Sequence[Tensor]) -> Tensor:
+        self.resume(cores)
+        return reference.forward(cores, self._batch, self._spec, self._indices)
+
+    def resume(self, cores: Sequence[Tensor]) -> None:
+        """Get ready for backward, if forward was run by another object."""
+        self._indices = reference.find_indices(self._batch, self._spec)
+
+    def unpooled(self, output: Tensor) -> Unpooled:
+        """`forward`'s output, if it did not pool, and what it found out about the batch."""
+        return Unpooled(output, self._indices.bags, self.status())
+
+    def status(self) -> Tensor:
+        """A faulty batch would have been refused by now."""
+        return self._batch.tables.new_zeros(1, dtype=torch.int32)
+
+    def gradients(
+        self, cores: Sequence[Tensor], gradient: Tensor, dtype: torch.dtype
+    ) -> list[Tensor]:
+        totals = reference.gradients(cores, self._spec, self._indices, gradient)
+        return [total.to(dtype) for total in totals]
+
+    def accumulate(self, cores: Sequence[Tensor], gradient: Tensor, pending: PendingStep) -> None:
+        """Add the cores' gradients to those of a fused step."""
+        pending.runs_kernels = False
+        for index, total in enumerate(self.gradients(cores, gradient, gradient.dtype)):
+            pending.add(index, total)
+
+
+class _KernelPasses:
+    """As `_ReferencePasses`, but a fault is raised by a later call unless `validate` is set."""
+
+    def __init__(
+        self,
+        cores: Sequence[Tensor],
+        batch: Batch,
+        spec: Spec,
+        validate: bool,
+        phase: str,
+        scratch: Scratch[FreeList] | None,
+    ) -> None:
+        deterministic = spec.pooling == "none" and torch.are_deterministic_algorithms_enabled()
+        self._plan = _launcher().plan_for(spec, cores, batch, deterministic, phase)
+        self._batch, self._spec, self._validate, self._scratch = batch, spec, validate, scratch
+
+    def forward(self, cores: Sequence[Tensor]) -> Tensor:
+        batch, plan = self._batch, self._plan
+        output = batch.tables.new_empty(*batch.output_shape(self._spec), dtype=torch.float32)
+        self._prepared = plan.prepare([*map(_dense, cores)], batch, fault_log(plan.device), output)
+        if self._validate:
+            synchronize(plan.device)
+            raise_pending_fault()
+        return output
+
+    def resume(self, cores: Sequence[Tensor]) -> None:
+        self._prepared = self._plan.prepare([*map(_dense, cores)], self._batch, None, None)
+
+    def unpooled(self, output: Tensor) -> Unpooled:
+        assert self._prepared.bags is not None
+        return Unpooled(output, self._prepared.bags, self.status())
+
+    def status(self) -> Tensor:
+        return self._prepared.order.workspace
+
+    def gradients(
+        self, cores: Sequence[Tensor], gradient: Tensor, dtype: torch.dtype
+    ) -> list[Tensor]:
+        plan = self._plan
+        sums = Accumulator(plan, self._scratch)
+        plan.backward([*map(_dense, cores)], self._prepared, gradient.contiguous(), sums.values)
+        return sums.take(self.status(), cores, dtype)
+
+    def accumulate(self, cores: Sequence[Tensor], gradient: Tensor, pending: PendingStep) -> None:
+        plan = self._plan
+        use = (pending.stream, plan.sums_size)
+        sums = pending.sums.get(use)
+        if sums is None:
+            sums = pending.sums[use] = Accumulator(plan, self._scratch)
+        pending.runs_kernels = True
+        plan.backward([*map(_dense, cores)], self._prepared, gradient.contiguous(), sums.values)
+
+
+_Passes = _ReferencePasses | _KernelPasses
+
+
+def _passes_for(
+    cores: Sequence[Tensor],
+    batch: Batch,
+    spec: Spec,
+    validate: bool,
+    phase: str,
+    scratch: Scratch[FreeList] | None = None,
+) -> _Passes:
+    """`phase` is `"eager"`; or, in a compiled graph, `"forward"` or `"backward"`."""
+    if use_kernel(cores[0], tensor_cores=True):
+        return _KernelPasses(cores, batch, spec, validate, phase, scratch)
+    return _ReferencePasses(batch, spec)
+
+
+@cached
+def _launcher() -> ModuleType:
+    """Importing it loads Triton; and an import statement costs microseconds each time it runs."""
+    from flatout.embedding.kernels import launcher
+
+    return launcher
+
+
+# Under torch.compile.
+
+
 class _TracedLookUp(torch.autograd.Function):
-    """Backward sorts the batch again, which keeps the plan's sizes out of the traced graph.
+    """Backward sorts the batch again, which keeps the workspace's sizes out of the traced graph.
 
     `tensors` are the cores. With an `lr`, their proxies follow, and take the gradients.
     """
@@ -108,18 +248,18 @@ class _TracedLookUp(torch.autograd.Function):
         cores = tensors[: len(spec.q_shapes)]
         ctx.batch, ctx.spec, ctx.lr = batch, spec, lr
         ctx.save_for_backward(*cores)
-        output, bags, header = _forward_op(list(cores), *batch, *spec, validate)
-        ctx.mark_non_differentiable(bags, header)
-        return output, bags, header
+        output, bags, status = _forward_op(list(cores), *batch, *spec, validate)
+        ctx.mark_non_differentiable(bags, status)
+        return output, bags, status
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor, _bags: Tensor, _header: Tensor) -> tuple[Any, ...]:
+    def backward(ctx: Any, gradient: Tensor, _bags: Tensor, _status: Tensor) -> tuple[Any, ...]:
         cores = list(ctx.saved_tensors)
         dtype = cores[0].dtype if ctx.lr is None else gradient.dtype
-        *gradients, header = _gradients_op(cores, *ctx.batch, *ctx.spec, gradient, dtype)
+        *gradients, status = _gradients_op(cores, *ctx.batch, *ctx.spec, gradient, dtype)
         if ctx.lr is None:
             return None, None, None, None, *gradients
-        return *(None,) * (4 + len(cores)), *gradients, report(ctx.lr, header)
+        return *(None,) * (4 + len(cores)), *gradients, report(ctx.lr, status)
 
 
 _REQUEST = (
@@ -143,12 +283,12 @@ def _split(arguments: Sequence[Any]) -> tuple[Batch, Spec, Sequence[Any]]:
 def _forward_op(cores: list[Tensor], *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     raise_pending_fault()
     batch, spec, (validate,) = _split(arguments)
-    passes = passes_for(cores, batch, spec, validate, "forward")
+    passes = _passes_for(cores, batch, spec, validate, "forward")
     output = passes.forward(cores)
     if spec.pooling != "none":
         return output, batch.tables.new_empty(0), batch.tables.new_empty(0)
-    _, bags, header = passes.rows(output)
-    return output, bags, header[:1].clone()
+    _, bags, status = passes.unpooled(output)
+    return output, bags, status[:1].clone()
 
 
 @_forward_op.register_fake
@@ -157,8 +297,8 @@ def _(cores: list[Tensor], *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     output = cores[0].new_empty(batch.output_shape(spec), dtype=working_dtype(cores[0].dtype))
     if spec.pooling != "none":
         return output, batch.tables.new_empty(0), batch.tables.new_empty(0)
-    header = output.new_empty(1, dtype=torch.int32)
-    return output, batch.tables.new_empty(batch.ids.numel()), header
+    status = output.new_empty(1, dtype=torch.int32)
+    return output, batch.tables.new_empty(batch.ids.numel()), status
 
 
 @torch.library.custom_op(
@@ -167,11 +307,11 @@ def _(cores: list[Tensor], *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     schema=f"(Tensor[] cores, {_REQUEST}, Tensor gradient, ScalarType dtype) -> Tensor[]",
 )
 def _gradients_op(cores: list[Tensor], *arguments: Any) -> list[Tensor]:
-    """The cores' gradients, and then the batch's header."""
+    """The cores' gradients, and then the batch's status."""
     batch, spec, (gradient, dtype) = _split(arguments)
-    passes = passes_for(cores, batch, spec, False, "backward")
+    passes = _passes_for(cores, batch, spec, False, "backward")
     passes.resume(cores)
-    return [*passes.gradients(cores, gradient, dtype), passes.header()[:1].clone()]
+    return [*passes.gradients(cores, gradient, dtype), passes.status()[:1].clone()]
 
 
 @_gradients_op.register_fake

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from flatout.embedding.request import DIGITS, SITE, Batch, Spec, fault_message
+from flatout.embedding.inputs import DIGITS, SITE, Batch, Spec, Unpooled, fault_message, is_faulty
 from flatout.runtime.precision import without_autocast, working_dtype
 
 _GATHERED_ELEMENTS = 1 << 24  # Look-ups are taken in runs, to bound the memory of their slices.
 
 
-class Prepared(NamedTuple):
+class Indices(NamedTuple):
     """`bags` covers every id, with -1 where it counts for nothing; the rest, just the others."""
 
     bags: Tensor
@@ -22,7 +22,7 @@ class Prepared(NamedTuple):
     scales: Tensor
 
 
-def prepare(batch: Batch, spec: Spec) -> Prepared:
+def find_indices(batch: Batch, spec: Spec) -> Indices:
     """Check the batch, and find each look-up's core rows, output row and weight."""
     ids, per_table = batch.ids.flatten().long(), batch.bags_per_table(spec)
     bag = _bag_of_each_id(batch, spec, per_table * len(batch.tables))
@@ -44,26 +44,26 @@ def prepare(batch: Batch, spec: Spec) -> Prepared:
     scales = (
         torch.ones_like(position) if batch.weights is None else batch.weights.flatten()[position]
     )
-    return Prepared(bags, core_rows, position if spec.pooling == "none" else targets, scales)
+    return Indices(bags, core_rows, position if spec.pooling == "none" else targets, scales)
 
 
-def forward(cores: Sequence[Tensor], batch: Batch, spec: Spec, prepared: Prepared) -> Tensor:
+def forward(cores: Sequence[Tensor], batch: Batch, spec: Spec, indices: Indices) -> Tensor:
     output = cores[0].new_zeros(batch.output_shape(spec), dtype=working_dtype(cores[0].dtype))
     rows = output.view(-1, math.prod(spec.q_shapes))
     with without_autocast(output.device):
-        for _, targets, scales, slices in _runs(cores, spec, prepared):
+        for _, targets, scales, slices in _runs(cores, spec, indices):
             rows.index_add_(0, targets, _prefixes(slices)[-1].flatten(1) * scales[:, None])
     return output
 
 
 def gradients(
-    cores: Sequence[Tensor], spec: Spec, prepared: Prepared, gradient: Tensor
+    cores: Sequence[Tensor], spec: Spec, indices: Indices, gradient: Tensor
 ) -> list[Tensor]:
     """Each core's gradient, in the working precision."""
     totals = [gradient.new_zeros(core.shape) for core in cores]
     gradient = gradient.reshape(-1, math.prod(spec.q_shapes))
     with without_autocast(gradient.device):
-        for core_rows, targets, scales, slices in _runs(cores, spec, prepared):
+        for core_rows, targets, scales, slices in _runs(cores, spec, indices):
             prefixes = _prefixes(slices)
             pulled = gradient[targets] * scales[:, None]
             for k in reversed(range(len(cores))):
@@ -109,11 +109,11 @@ def _bag_of_each_id(batch: Batch, spec: Spec, bags: int) -> Tensor:
 
 
 def _runs(
-    cores: Sequence[Tensor], spec: Spec, prepared: Prepared
+    cores: Sequence[Tensor], spec: Spec, indices: Indices
 ) -> Iterator[tuple[Tensor, Tensor, Tensor, list[Tensor]]]:
     """Runs of look-ups: their core rows, targets, weights and slices [run, left, q, right]."""
     dtype = working_dtype(cores[0].dtype)
-    _, core_rows, targets, scales = prepared
+    _, core_rows, targets, scales = indices
     scales = scales.to(dtype)
     if spec.pooling == "mean":
         scales = scales / targets.bincount()[targets]
@@ -134,3 +134,48 @@ def _prefixes(slices: Sequence[Tensor]) -> list[Tensor]:
     for piece in slices:
         products.append((products[-1] @ piece.flatten(2)).view(len(piece), -1, piece.shape[3]))
     return products
+
+
+# What `nn.EmbeddingBag` can do only to rows that are in memory.
+
+
+def pool(unpooled: Unpooled, weights: Tensor | None, batch: Batch, spec: Spec) -> Tensor:
+    """The pooled output. `weights` are those of the batch, still attached to their graph."""
+    rows, bags, status = unpooled
+    shape = batch.output_shape(spec)
+    targets, count = bags + 1, shape[0] * spec.own_tables + 1  # Row 0 takes what is discarded.
+    faulty = is_faulty(status)
+    if spec.pooling == "max":
+        return _maximum(rows, targets, count)[1:].view(shape).masked_fill(faulty, math.nan)
+    if weights is not None:
+        rows = rows * weights.reshape(-1, 1).to(rows.dtype)
+    totals = rows.new_zeros(count, rows.shape[1]).index_add_(0, targets, rows)
+    if spec.pooling == "mean":
+        sizes = targets.new_zeros(count).index_add_(0, targets, torch.ones_like(targets))
+        totals = totals / sizes[:, None].clamp_min(1)
+    return totals[1:].view(shape).masked_fill(faulty, math.nan)
+
+
+def limit_norms(rows: Tensor, max_norm: float, norm_type: float) -> Tensor:
+    """Shrink rows as `max_norm` does. There, too, the gradient passes through unchanged."""
+    values = rows.detach()
+    norms = torch.linalg.vector_norm(values, norm_type, dim=1, keepdim=True)
+    return values * torch.where(norms > max_norm, max_norm / (norms + 1e-7), 1) + (rows - values)
+
+
+def divide_gradient_by_frequency(rows: Tensor, ids: Tensor, bags: Tensor) -> Tensor:
+    ids = torch.where(bags < 0, -1, ids)
+    ordered = ids.sort().values
+    repeats = torch.searchsorted(ordered, ids, right=True) - torch.searchsorted(ordered, ids)
+    return rows.detach() + (rows - rows.detach()) / repeats[:, None]
+
+
+def _maximum(rows: Tensor, targets: Tensor, bag_count: int) -> Tensor:
+    """Each column's largest entry in each bag. Of equal ones, the first gets the gradient."""
+    count, width = rows.shape
+    values, spread = rows.detach(), targets[:, None].expand(count, width)
+    best = values.new_full((bag_count, width), -math.inf).scatter_reduce_(0, spread, values, "amax")
+    positions = torch.arange(count, dtype=torch.int32, device=rows.device)[:, None]
+    candidates = torch.where((values == best[targets]) | values.isnan(), positions, count)
+    winners = candidates.new_full(best.shape, count).scatter_reduce_(0, spread, candidates, "amin")
+    return torch.nn.functional.pad(rows, (0, 0, 0, 1)).gather(0, winners.long())

@@ -1,14 +1,14 @@
 """The rules of a fused step, in plain PyTorch, and the state that they keep."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
-from flatout.embedding import plan
-from flatout.embedding.request import Step
+from flatout.embedding.inputs import is_faulty
 from flatout.runtime.precision import working_dtype
+from flatout.runtime.private import own_buffers
 
 SEEDS = 1 << 16
 NOISE_STRIDE = 40_503  # SEEDS over the golden ratio, which spreads neighbours' noise most evenly.
@@ -33,6 +33,28 @@ class Rule(NamedTuple):
     direction: Callable[..., Direction]
     state: tuple[str, ...] = ()
     cache_state: tuple[str, ...] = ()
+
+
+class Step(NamedTuple):
+    """What every parameter's update shares, in one fused step.
+
+    Attributes:
+        rule: The name of a `Rule`.
+        lr: The learning rate.
+        eps: Added to the rule's divisor.
+        status: If it is faulty, nothing is updated.
+        seed: For 16-bit parameters, an int32 that decides how they are rounded.
+    """
+
+    rule: str
+    lr: float | Tensor
+    eps: float
+    status: Tensor
+    seed: Tensor | None
+
+    def rate(self) -> tuple[Tensor | None, float]:
+        """`lr` as a kernel takes it: in memory, or else by value."""
+        return (None, self.lr) if isinstance(self.lr, float) else (self.lr, 0.0)
 
 
 def sgd(weight: Tensor, gradient: Tensor, eps: float) -> Direction:
@@ -65,9 +87,9 @@ def apply_rule(
     weight = weight - step.lr * direction
     if step.seed is not None:
         weight = round_stochastically(weight, parameter.dtype, step.seed)
-    is_faulty = plan.is_faulty(step.header)
+    skips = is_faulty(step.status)
     for old, new in zip([parameter, *state], [weight, *new_state], strict=True):
-        old.copy_(torch.where(is_faulty, old, new))
+        old.copy_(torch.where(skips, old, new))
 
 
 def round_stochastically(values: Tensor, dtype: torch.dtype, seed: Tensor) -> Tensor:
@@ -96,11 +118,11 @@ class State(nn.Module):
             for kind in kinds:
                 shape = parameter.shape if kind == "element" else parameter.shape[:-1]
                 zeros = parameter.new_zeros(shape, dtype=working_dtype(parameter.dtype))
-                self.register_buffer(str(len(self._buffers)), zeros)
+                self.register_buffer(str(len(self.tensors())), zeros)
 
     def tensors(self) -> list[Tensor]:
         """Parameter after parameter."""
-        return list(self._buffers.values())  # type: ignore[arg-type]
+        return list(own_buffers(self).values())
 
     def reset(self) -> None:
         for tensor in self.tensors():
@@ -114,11 +136,6 @@ class State(nn.Module):
 
         super()._apply(keep_precision, recurse)
         return self
-
-
-def state_of(module: nn.Module, rule: Rule) -> list[Tensor]:
-    state: Any = module._modules.get(rule.name)
-    return [] if state is None else state.tensors()
 
 
 def states_in(module: nn.Module) -> list[State]:

@@ -1,1 +1,1 @@
-"""The Triton kernels of a look-up. Importing any module here imports Triton."""
+"""The Triton kernels and their launches. They are imported only once a call needs them."""

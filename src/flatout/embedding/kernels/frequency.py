@@ -1,4 +1,4 @@
-"""Counting ids in the sketch that `frequency.FrequentIds` describes."""
+"""Counting ids in the sketch that `cache.FrequentIds` describes."""
 
 import triton
 import triton.language as tl

@@ -50,7 +50,7 @@ def _case(workload: Workload, device: torch.device, *, compiled: bool, dense: bo
     # torch's Adagrad counts its steps on the host, so a graph would not replay them.
     graphs = workload.optimizer == "sgd"
     output_only = bound(candidates.reference, with_cores=False)
-    entrants = {
+    contenders = {
         "flatout": Candidate(
             bound(candidates.flatout), setup=True, ours=True, capturable=graphs or workload.fused
         ),
@@ -62,15 +62,15 @@ def _case(workload: Workload, device: torch.device, *, compiled: bool, dense: bo
         ),
     }
     if workload.tables > 1:
-        entrants["loop over tables"] = Candidate(
+        contenders["loop over tables"] = Candidate(
             bound(candidates.table_loop), setup=True, capturable=graphs or workload.fused
         )
     if dense and 4 * workload.tables * workload.rows * workload.width <= _LARGEST_DENSE_BYTES:
-        entrants["uncompressed"] = Candidate(
+        contenders["uncompressed"] = Candidate(
             bound(candidates.uncompressed), setup=True, reference=output_only, capturable=False
         )
     if device.type == "cuda" and workload.fused and not workload.weighted:
-        entrants["FBTT"] = Candidate(
+        contenders["FBTT"] = Candidate(
             bound(candidates.fbtt),
             setup=True,
             requires="tt_embeddings_ops",
@@ -80,7 +80,7 @@ def _case(workload: Workload, device: torch.device, *, compiled: bool, dense: bo
     return Case(
         name=f"tt-embedding/{_label(workload)}",
         inputs=lambda: tuple(workload.inputs(device)),
-        candidates=entrants,
+        candidates=contenders,
         reference=bound(candidates.reference, with_cores=True),
         tolerance=1e-5,
         bytes=workload.bytes,

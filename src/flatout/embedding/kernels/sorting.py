@@ -1,61 +1,66 @@
 """A counting sort of the look-ups by their middle digit, which also checks ids and offsets.
 
-The kernels work in a plan and a tally, which `plan.py` describes. Look-ups with one middle digit
-form a group. Groups are cut into chunks, so that a hot one is shared out.
+Look-ups with one middle digit form a group. Groups are cut into chunks, so that a hot one is shared
+among many programs. The sort works in two int32 tensors:
+
+- The workspace holds a header; `FIELDS` arrays with an entry for each look-up; the chunks; the
+  groups; and, for mean pooling, the size of each bag. It serves as the batch's status too.
+- The histogram holds a header and each group's running count. It must start as zeros, and is left
+  as zeros, so that calls on one stream can share it.
 """
 
 import triton
 import triton.language as tl
 
-from flatout.embedding import plan, request
+from flatout.embedding import inputs
 from flatout.runtime.kernel_helpers import report_bad_index
 
-FAULTY = tl.constexpr(plan.FAULTY)
-FINISHED = tl.constexpr(plan.FINISHED)
-CHUNK_COUNT = tl.constexpr(plan.CHUNK_COUNT)
-COUNT_WORDS = tl.constexpr(plan.COUNT_WORDS)
-HEADER = tl.constexpr(plan.HEADER)
-FIRST = tl.constexpr(plan.FIRST)
-LAST = tl.constexpr(plan.LAST)
-TARGET = tl.constexpr(plan.TARGET)
-SCALE = tl.constexpr(plan.SCALE)
-UNSORTED = tl.constexpr(plan.UNSORTED)
-GROUP = tl.constexpr(plan.GROUP)
-RANK = tl.constexpr(plan.RANK)
-FIELDS = tl.constexpr(plan.FIELDS)
-GROUP_WORDS = tl.constexpr(plan.GROUP_WORDS)
-CHUNK_WORDS = tl.constexpr(plan.CHUNK_WORDS)
-SITE = tl.constexpr(request.SITE)
-DIGITS = tl.constexpr(request.DIGITS)
+SITE = tl.constexpr(inputs.SITE)
+DIGITS = tl.constexpr(inputs.DIGITS)
+
+HEADER = tl.constexpr(8)
+FAULTY = tl.constexpr(inputs.FAULTY)  # In both headers.
+FINISHED = tl.constexpr(3)  # In the histogram's: the programs that have finished.
+CHUNK_COUNT = tl.constexpr(3)  # In the workspace's: the chunks in use.
+
+# Sorted: rows of the first and last cores, row of the output, and the bits of a float32 weight.
+FIRST, LAST, TARGET, SCALE = map(tl.constexpr, range(4))
+# In the caller's order: the first three of those again, the group, and the rank within it.
+UNSORTED, GROUP, RANK = map(tl.constexpr, (4, 7, 8))
+FIELDS = tl.constexpr(9)
+
+CHUNK_WORDS = tl.constexpr(3)  # Its group, its first slot and its length.
+GROUP_WORDS = tl.constexpr(3)  # Its size, its first slot and its first chunk.
+COUNT_WORDS = tl.constexpr(8)  # Counts are spaced out, so that their atomics do not contend.
 
 
 @triton.jit
-def field(plan_ptr: tl.tensor, lookups: tl.tensor, index: tl.constexpr) -> tl.tensor:
-    """The start of one of the plan's arrays with an entry for each look-up."""
-    return plan_ptr + HEADER + index * tl.cast(lookups, tl.int64)
+def field(workspace_ptr: tl.tensor, lookups: tl.tensor, index: tl.constexpr) -> tl.tensor:
+    """The start of one of the workspace's arrays with an entry for each look-up."""
+    return workspace_ptr + HEADER + index * tl.cast(lookups, tl.int64)
 
 
 @triton.jit
-def chunk_entry(plan_ptr: tl.tensor, lookups: tl.tensor, chunk: tl.tensor) -> tl.tensor:
+def chunk_entry(workspace_ptr: tl.tensor, lookups: tl.tensor, chunk: tl.tensor) -> tl.tensor:
     """Where a chunk's group, first slot and length are kept."""
-    return field(plan_ptr, lookups, FIELDS) + tl.cast(chunk, tl.int64) * CHUNK_WORDS
+    return field(workspace_ptr, lookups, FIELDS) + tl.cast(chunk, tl.int64) * CHUNK_WORDS
 
 
 @triton.jit
-def nan_if_faulty(plan_ptr: tl.tensor, values: tl.tensor) -> tl.tensor:
-    return tl.where(tl.load(plan_ptr + FAULTY) == 0, values, float("nan"))
+def nan_if_faulty(status_ptr: tl.tensor, values: tl.tensor) -> tl.tensor:
+    return tl.where(tl.load(status_ptr + FAULTY) == 0, values, float("nan"))
 
 
 @triton.jit
-def note_pending_fault(plan_ptr: tl.tensor, log_ptr: tl.tensor) -> None:
-    """Mark the plan as faulty if any kernel has found a bad index that is yet to be raised.
+def note_pending_fault(status_ptr: tl.tensor, log_ptr: tl.tensor) -> None:
+    """Mark the batch as faulty if any kernel has found a bad index that is yet to be raised.
 
     That kernel's NaN reaches this table as a gradient. The log is in host memory, so only one
     program reads it.
     """
     if tl.program_id(0) == 0:  # noqa: SIM102
         if tl.load(log_ptr, volatile=True) != 0:
-            tl.store(plan_ptr + FAULTY, 1)
+            tl.store(status_ptr + FAULTY, 1)
 
 
 @triton.jit
@@ -82,8 +87,8 @@ def last_at_most(sorted_ptr: tl.tensor, values: tl.tensor, length: tl.tensor) ->
     ]
 )
 def count_kernel(
-    plan_ptr: tl.tensor,
-    tally_ptr: tl.tensor,
+    workspace_ptr: tl.tensor,
+    histogram_ptr: tl.tensor,
     ids_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
     tables_ptr: tl.tensor,
@@ -110,7 +115,7 @@ def count_kernel(
     if offsets_ptr is None:
         bag, live = position // bag_length, present
     else:
-        _check_offsets(tally_ptr, offsets_ptr, log_ptr, site, position, lookups, bags, CLOSING)
+        _check_offsets(histogram_ptr, offsets_ptr, log_ptr, site, position, lookups, bags, CLOSING)
         bag = last_at_most(offsets_ptr, position, bags)
         live = present & (bag < bags)
         if CLOSING != "absent":
@@ -123,34 +128,34 @@ def count_kernel(
     ids = tl.load(ids_ptr + position, mask=live, other=0).to(tl.int64)
     rows = tl.load(table_ptr + 1, mask=live, other=0)
     is_bad = live & ((ids < 0) | (ids >= rows))
-    _refuse(tally_ptr, log_ptr, site + 1 + table, ids, rows, is_bad)
+    _report_fault(histogram_ptr, log_ptr, site + 1 + table, ids, rows, is_bad)
     live &= ~is_bad & (ids != tl.load(table_ptr + 2, mask=live, other=0))
 
     target = (bag - table * batch) * own_tables + column
-    tl.store(field(plan_ptr, lookups, UNSORTED + TARGET) + position, target, mask=live)
+    tl.store(field(workspace_ptr, lookups, UNSORTED + TARGET) + position, target, mask=live)
     # With four cores, the product of the first two stands in as a core with a row per look-up.
     first = _core_row(table_ptr, ids, live, 0) if MIDDLE_CORE == 1 else position
-    tl.store(field(plan_ptr, lookups, UNSORTED + FIRST) + position, first, mask=live)
+    tl.store(field(workspace_ptr, lookups, UNSORTED + FIRST) + position, first, mask=live)
     if MIDDLE_CORE + 2 == CORES:
         last = _core_row(table_ptr, ids, live, CORES - 1)
-        tl.store(field(plan_ptr, lookups, UNSORTED + LAST) + position, last, mask=live)
+        tl.store(field(workspace_ptr, lookups, UNSORTED + LAST) + position, last, mask=live)
 
-    groups_ptr = chunk_entry(plan_ptr, lookups, chunks)
+    groups_ptr = chunk_entry(workspace_ptr, lookups, chunks)
     group = tl.where(live, _core_row(table_ptr, ids, live, MIDDLE_CORE), groups)
-    rank = _take_ranks(tally_ptr, group, live, BLOCK)
-    tl.store(field(plan_ptr, lookups, GROUP) + position, group, mask=present)
-    tl.store(field(plan_ptr, lookups, RANK) + position, rank, mask=live)
+    rank = _take_ranks(histogram_ptr, group, live, BLOCK)
+    tl.store(field(workspace_ptr, lookups, GROUP) + position, group, mask=present)
+    tl.store(field(workspace_ptr, lookups, RANK) + position, rank, mask=live)
     if MEAN:
         tl.atomic_add(groups_ptr + groups * GROUP_WORDS + target, 1, mask=live, sem="relaxed")
 
     tl.debug_barrier()
-    if tl.atomic_add(tally_ptr + FINISHED, 1) == tl.num_programs(0) - 1:
-        _close_tally(tally_ptr, plan_ptr, groups_ptr, groups, chunk_size, 4 * BLOCK)
+    if tl.atomic_add(histogram_ptr + FINISHED, 1) == tl.num_programs(0) - 1:
+        _scan_histogram(histogram_ptr, workspace_ptr, groups_ptr, groups, chunk_size, 4 * BLOCK)
 
 
 @triton.jit(do_not_specialize=["lookups", "chunks", "chunk_size", "output_rows", "groups"])
 def place_kernel(
-    plan_ptr: tl.tensor,
+    workspace_ptr: tl.tensor,
     weights_ptr: tl.tensor,
     slots_ptr: tl.tensor,
     bags_ptr: tl.tensor,
@@ -173,19 +178,19 @@ def place_kernel(
     """
     position = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     present = position < lookups
-    group = tl.load(field(plan_ptr, lookups, GROUP) + position, mask=present, other=groups)
-    live = group < tl.where(tl.load(plan_ptr + FAULTY) == 0, groups, 0)
-    target = tl.load(field(plan_ptr, lookups, UNSORTED + TARGET) + position, mask=present)
-    first = tl.load(field(plan_ptr, lookups, UNSORTED + FIRST) + position, mask=present)
-    last = tl.load(field(plan_ptr, lookups, UNSORTED + LAST) + position, mask=present)
+    group = tl.load(field(workspace_ptr, lookups, GROUP) + position, mask=present, other=groups)
+    live = group < tl.where(tl.load(workspace_ptr + FAULTY) == 0, groups, 0)
+    target = tl.load(field(workspace_ptr, lookups, UNSORTED + TARGET) + position, mask=present)
+    first = tl.load(field(workspace_ptr, lookups, UNSORTED + FIRST) + position, mask=present)
+    last = tl.load(field(workspace_ptr, lookups, UNSORTED + LAST) + position, mask=present)
 
-    groups_ptr = chunk_entry(plan_ptr, lookups, chunks)
+    groups_ptr = chunk_entry(workspace_ptr, lookups, chunks)
     group_ptr = groups_ptr + group * GROUP_WORDS
     size = tl.load(group_ptr, mask=live, other=0)
     start = tl.load(group_ptr + 1, mask=live, other=0)
     first_chunk = tl.load(group_ptr + 2, mask=live, other=0)
     if slots_ptr is None:
-        rank = tl.load(field(plan_ptr, lookups, RANK) + position, mask=present, other=0)
+        rank = tl.load(field(workspace_ptr, lookups, RANK) + position, mask=present, other=0)
     else:
         rank = tl.load(slots_ptr + position, mask=present, other=0).to(tl.int32) - start
 
@@ -198,28 +203,30 @@ def place_kernel(
         tl.store(bags_ptr + position, tl.where(live, target, -1), mask=present)
 
     slot = start + rank
-    tl.store(field(plan_ptr, lookups, FIRST) + slot, first, mask=live)
-    tl.store(field(plan_ptr, lookups, LAST) + slot, last, mask=live)
-    tl.store(field(plan_ptr, lookups, TARGET) + slot, target if POOL else position, mask=live)
-    tl.store(field(plan_ptr, lookups, SCALE) + slot, scale.to(tl.int32, bitcast=True), mask=live)
+    tl.store(field(workspace_ptr, lookups, FIRST) + slot, first, mask=live)
+    tl.store(field(workspace_ptr, lookups, LAST) + slot, last, mask=live)
+    tl.store(field(workspace_ptr, lookups, TARGET) + slot, target if POOL else position, mask=live)
+    tl.store(
+        field(workspace_ptr, lookups, SCALE) + slot, scale.to(tl.int32, bitcast=True), mask=live
+    )
 
     opens_chunk = live & (rank % chunk_size == 0)
-    entry_ptr = chunk_entry(plan_ptr, lookups, first_chunk + rank // chunk_size)
+    entry_ptr = chunk_entry(workspace_ptr, lookups, first_chunk + rank // chunk_size)
     tl.store(entry_ptr, group, mask=opens_chunk)
     tl.store(entry_ptr + 1, slot, mask=opens_chunk)
     tl.store(entry_ptr + 2, tl.minimum(chunk_size, size - rank), mask=opens_chunk)
 
     if output_ptr is not None:
         elements = tl.cast(output_rows, tl.int64) * width
-        blank = nan_if_faulty(plan_ptr, tl.zeros((8 * BLOCK,), tl.float32))
+        blank = nan_if_faulty(workspace_ptr, tl.zeros((8 * BLOCK,), tl.float32))
         for piece in range(tl.program_id(0), tl.cdiv(elements, 8 * BLOCK), tl.num_programs(0)):
             element = tl.cast(piece, tl.int64) * (8 * BLOCK) + tl.arange(0, 8 * BLOCK)
             tl.store(output_ptr + element, blank, mask=element < elements)
 
 
 @triton.jit
-def _refuse(
-    tally_ptr: tl.tensor,
+def _report_fault(
+    histogram_ptr: tl.tensor,
     log_ptr: tl.tensor,
     site: tl.tensor,
     values: tl.tensor,
@@ -229,12 +236,12 @@ def _refuse(
     """Tell both the host and this call's later kernels of a fault."""
     if log_ptr is not None:
         report_bad_index(log_ptr, site, values, bound, is_bad)
-    tl.store(tally_ptr + FAULTY + tl.zeros_like(values), 1, mask=is_bad)
+    tl.store(histogram_ptr + FAULTY + tl.zeros_like(values), 1, mask=is_bad)
 
 
 @triton.jit
 def _check_offsets(
-    tally_ptr: tl.tensor,
+    histogram_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
     log_ptr: tl.tensor,
     site: tl.tensor,
@@ -249,7 +256,7 @@ def _check_offsets(
     is_bad = (offset < previous) | (offset > lookups) | ((index == 0) & (offset != 0))
     if CLOSING == "exact":
         is_bad |= (index == bags) & (offset != lookups)
-    _refuse(tally_ptr, log_ptr, site, offset, lookups, present & is_bad)
+    _report_fault(histogram_ptr, log_ptr, site, offset, lookups, present & is_bad)
 
 
 @triton.jit
@@ -264,7 +271,7 @@ def _core_row(
 
 @triton.jit
 def _take_ranks(
-    tally_ptr: tl.tensor, group: tl.tensor, live: tl.tensor, BLOCK: tl.constexpr
+    histogram_ptr: tl.tensor, group: tl.tensor, live: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tensor:
     """Number the look-ups of each group, with one atomic for all of this block's that share one."""
     lane = tl.arange(0, BLOCK)
@@ -272,27 +279,27 @@ def _take_ranks(
     earlier = tl.sum((same & (lane[:, None] < lane[None, :])).to(tl.int32), 0)
     closer = tl.max(tl.where(same, lane[:, None], 0), 0)
     closes = live & (closer == lane)
-    count_ptr = tally_ptr + HEADER + group * COUNT_WORDS
+    count_ptr = histogram_ptr + HEADER + group * COUNT_WORDS
     base = tl.atomic_add(count_ptr, earlier + 1, mask=closes, sem="relaxed")
     return tl.gather(base, closer, 0) + earlier
 
 
 @triton.jit
-def _close_tally(
-    tally_ptr: tl.tensor,
-    plan_ptr: tl.tensor,
+def _scan_histogram(
+    histogram_ptr: tl.tensor,
+    workspace_ptr: tl.tensor,
     groups_ptr: tl.tensor,
     groups: tl.tensor,
     chunk_size: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Give each group its first slot and its first chunk, and leave the tally as zeros."""
-    faulty = tl.load(tally_ptr + FAULTY, volatile=True)
+    """Give each group its first slot and its first chunk, and leave the histogram as zeros."""
+    faulty = tl.load(histogram_ptr + FAULTY, volatile=True)
     slots_used = 0
     chunks_used = 0
     for start in range(0, groups, BLOCK):
         group = start + tl.arange(0, BLOCK)
-        count_ptr = tally_ptr + HEADER + group * COUNT_WORDS
+        count_ptr = histogram_ptr + HEADER + group * COUNT_WORDS
         size = tl.load(count_ptr, mask=group < groups, other=0, volatile=True)
         pieces = tl.cdiv(size, chunk_size)
         group_ptr = groups_ptr + group * GROUP_WORDS
@@ -302,7 +309,7 @@ def _close_tally(
         tl.store(group_ptr + 2, chunks_used + tl.cumsum(pieces, 0) - pieces, mask=size > 0)
         slots_used += tl.sum(size)
         chunks_used += tl.sum(pieces)
-    tl.store(plan_ptr + FAULTY, faulty)
-    tl.store(plan_ptr + CHUNK_COUNT, tl.where(faulty == 0, chunks_used, 0))
+    tl.store(workspace_ptr + FAULTY, faulty)
+    tl.store(workspace_ptr + CHUNK_COUNT, tl.where(faulty == 0, chunks_used, 0))
     tl.debug_barrier()
-    tl.store(tally_ptr + tl.arange(0, HEADER), 0)
+    tl.store(histogram_ptr + tl.arange(0, HEADER), 0)

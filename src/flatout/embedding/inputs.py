@@ -1,16 +1,25 @@
-"""What a look-up is given, in the form that the kernels and the reference both take."""
+"""What a look-up is given: the checks on it, and the form that both paths take it in.
+
+A batch's *status* is an int32 tensor on its device, whose word `FAULTY` is not zero after a bad id
+or offset. So later kernels can refuse the batch without a sync.
+"""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from flatout.runtime.checks import FLOATS, check_integer, check_tensor
 from flatout.runtime.faults import register_sites
 
-# Places in an entry of `describe_tables`.
-SITE, DIGITS = 3, 4
+MODES = ("sum", "mean", "max")
+FAULTY = 0
+SITE, DIGITS = 3, 4  # Places in an entry of `describe_tables`.
 
+_ID_DTYPES = (torch.int64, torch.int32)
+_MOST_IDS = 2**31 - 2**16  # The kernels hold positions as int32.
 _messages: dict[int, str] = {}
 
 
@@ -66,56 +75,28 @@ class Batch(NamedTuple):
         return self.bags_per_table(spec), spec.own_tables * width
 
 
-class Step(NamedTuple):
-    """What every parameter's update shares, in one fused step.
-
-    Attributes:
-        rule: The name of a `rules.Rule`.
-        lr: The learning rate.
-        eps: Added to the rule's divisor.
-        header: Starts as a plan does. If it is faulty, nothing is updated.
-        seed: For 16-bit parameters, an int32 that decides how they are rounded.
-    """
-
-    rule: str
-    lr: float | Tensor
-    eps: float
-    header: Tensor
-    seed: Tensor | None
-
-    def rate(self) -> tuple[Tensor | None, float]:
-        """`lr` as a kernel takes it: in memory, or else by value."""
-        return (None, self.lr) if isinstance(self.lr, float) else (self.lr, 0.0)
-
-
-class Rows(NamedTuple):
+class Unpooled(NamedTuple):
     """The result of a look-up without pooling.
 
     Attributes:
         values: A row for each id.
         bags: The row of a pooled output to which each id belongs, or -1.
-        header: Starts as a plan does, with whether the batch is faulty.
+        status: Whether the batch is faulty.
     """
 
     values: Tensor
     bags: Tensor
-    header: Tensor
-
-
-class Spare(dict[Hashable, Tensor]):
-    """The zeros in which a table's last backward pass summed, kept for the next one.
-
-    Allocating and clearing them anew is a third of that pass's host time. Copies start empty.
-    """
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Spare, ()
+    status: Tensor
 
 
 class Table(NamedTuple):
     rows: int
     p_shapes: tuple[int, ...]
     padding_idx: int | None = None
+
+
+def is_faulty(status: Tensor) -> Tensor:
+    return status[FAULTY] != 0
 
 
 def describe_tables(tables: Sequence[Table | None], cores: int, name: str) -> list[list[int]]:
@@ -166,3 +147,92 @@ def _register_faults(name: str, tables: int) -> int:
     site = register_sites(*messages)
     _messages.update(enumerate(messages, site))
     return site
+
+
+# The checks that need no look at the device.
+
+
+def check_bags(
+    input: Tensor,
+    offsets: Tensor | None,
+    weights: Tensor | None,
+    *,
+    mode: str,
+    closing: str,
+    tables: int = 1,
+) -> None:
+    check_ids(input)
+    if input.ndim == 2 and offsets is None:
+        bags = input.shape[0]
+    elif input.ndim == 1 and offsets is not None:
+        check_tensor("offsets", offsets, dtypes=_ID_DTYPES, ndim=1)
+        bags = offsets.shape[0] - (0 if closing == "absent" else 1)
+    else:
+        raise ValueError(
+            f"input has shape {tuple(input.shape)} and offsets is "
+            f"{'None' if offsets is None else 'given'}; input must be 1-dimensional with offsets, "
+            "or 2-dimensional without"
+        )
+    if bags < 0:
+        raise ValueError("offsets is empty; it must hold at least the closing offset")
+    if bags % tables:
+        raise ValueError(
+            f"the batch has {bags} bags; it must have as many for each of {tables} tables"
+        )
+    if weights is not None:
+        check_tensor("per_sample_weights", weights, dtypes=FLOATS)
+        if weights.shape != input.shape:
+            raise ValueError(
+                f"per_sample_weights has shape {tuple(weights.shape)}; it must have input's, "
+                f"{tuple(input.shape)}"
+            )
+        if mode != "sum":
+            raise ValueError(f"per_sample_weights is given with mode {mode!r}; it needs 'sum'")
+
+
+def check_ids(input: Tensor) -> None:
+    check_tensor("input", input, dtypes=_ID_DTYPES)
+    if input.numel() > _MOST_IDS:
+        raise ValueError(f"input has {input.numel()} ids; a call takes at most {_MOST_IDS}")
+
+
+def unnest_bags(
+    input: Tensor, offsets: Tensor | None, weights: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The ids, offsets and weights of bags given as a nested tensor. The offsets are closed."""
+    check_jagged(input)
+    if input.ndim != 2 or offsets is not None:
+        raise ValueError(
+            f"input is nested with {input.ndim} dimensions and offsets is "
+            f"{'None' if offsets is None else 'given'}; it must have 2, and no offsets"
+        )
+    if weights is not None:
+        check_tensor("per_sample_weights", weights)
+        if not weights.is_nested:
+            raise ValueError("per_sample_weights is not nested; it must be, as input is")
+        weights = weights.values()
+    return input.values(), input.offsets(), weights  # type: ignore[attr-defined]
+
+
+def check_jagged(input: Tensor) -> None:
+    if input.layout != torch.jagged or not input.is_contiguous():
+        raise ValueError(
+            f"input is nested with layout {input.layout}; it must be torch.jagged, and contiguous"
+        )
+
+
+def refuse_weight(attribute: str) -> None:
+    """Called for each attribute that is set. A new `weight` would be stored, and never read."""
+    if attribute == "weight":
+        raise TypeError(
+            "a tensor-train table has cores and no weight, so it cannot share or take one. To tie "
+            "an output layer to it, compute F.linear(hidden, table.full_weight()); to start from "
+            "a dense table, use from_pretrained"
+        )
+
+
+def wrap_padding_idx(padding_idx: int | None, rows: int) -> int | None:
+    if padding_idx is None:
+        return None
+    check_integer("padding_idx", padding_idx, at_least=-rows, at_most=rows - 1)
+    return int(padding_idx % rows)
