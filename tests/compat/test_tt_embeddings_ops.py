@@ -46,6 +46,7 @@ def vector_bag(**options):
     return TTEmbeddingBag(12, 4, [2, 2], [2, 3, 2], [2, 1, 2], **options)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("arguments", "shapes"),
     [
@@ -131,6 +132,7 @@ def by_the_paper(name, weight, gradients, lr, eps):
     return weight
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "name",
     [
@@ -241,6 +243,7 @@ def test_a_checkpoint_serves_the_published_rows(device, backend, use_cache, old)
     assert rows_served(bag, [3, 11]).tolist() == [[7, -48, -5, 48], [0, 18, -3, 9]]
 
 
+@pytest.mark.quick
 def test_a_checkpoint_serves_its_cached_rows(device, backend):
     # Id 7 wraps around the table, 3 is hidden by an uncached entry, and 5 shares the row of 0.
     cache_weight = torch.arange(12.0).view(3, 4)

@@ -22,6 +22,7 @@ def tensors(device, *lists):
     return [torch.tensor(values, dtype=torch.int64, device=device) for values in lists]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("ids", "offsets", "message"), BAD_BATCHES)
 def test_validation_raises_at_once_and_only_once(device, backend, ids, offsets, message):
     bag = small_bag(device, validate=True, cache_size=2)
@@ -92,6 +93,7 @@ def test_one_tables_nan_spoils_no_other_and_leaves_nothing_behind(device, kernel
     torch.testing.assert_close(tables.state_dict(), before, rtol=0, atol=0)
 
 
+@pytest.mark.quick
 def test_a_weight_cannot_be_tied():
     for table in (small_bag("cpu"), TTEmbeddingBagCollection([5], 4, 2)):
         with pytest.raises(TypeError, match=r"F.linear\(hidden, table.full_weight\(\)\)"):
@@ -106,6 +108,7 @@ def test_an_id_is_checked_against_its_own_table(device, backend):
         tables(*tensors(device, [1], [0] * 7))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
@@ -133,6 +136,7 @@ def test_bad_constructor_arguments(options, error, message):
 IDS = torch.zeros(4, dtype=torch.int64)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("options", "batch", "error", "message"),
     [

@@ -41,6 +41,7 @@ def test_each_table_matches_the_oracle(device, backend, mode, widths, rank):
         assert_close(tables.table_cores(t), [core.grad for core in cores[t]])
 
 
+@pytest.mark.quick
 def test_three_dimensional_ids_with_weights_read_the_full_weights(device, backend):
     tables = TTEmbeddingBagCollection(ROWS, 16, 8, device=device)
     ids = torch.stack([torch.randint(rows, (2, 3), device=device) for rows in ROWS])
@@ -60,6 +61,7 @@ def test_launches_do_not_grow_with_the_tables(device, kernels):
     assert launches(26) == launches(1) > 0
 
 
+@pytest.mark.quick
 def test_lists_must_have_an_entry_for_each_table():
     with pytest.raises(ValueError, match="each of 4 tables"):
         TTEmbeddingBagCollection(ROWS, [16, 16])

@@ -2,6 +2,9 @@
 
 import copy
 import functools
+import gc
+import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 import flatout
 from flatout.embedding import TTEmbedding, TTEmbeddingBag, TTEmbeddingBagCollection
+from flatout.embedding.fused import Accumulator, FreeList
 from flatout.embedding.rules import SEEDS, round_stochastically
+from flatout.runtime.cache import Scratch
 from support.embedding_oracle import assert_close, small_bag
 
 ADAGRAD = {"fused_optimizer": "adagrad", "lr": 0.1, "eps": 1.0}
@@ -86,6 +91,7 @@ def assert_steps_as_torch_does(graph, device, *, steps=1, eager=None, **options)
     assert_close(*moves, 1e-4)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("graph", GRAPHS)
 @pytest.mark.parametrize("cache_size", [0, 2])
 def test_one_step_for_each_backward_pass(device, graph, cache_size):
@@ -151,11 +157,41 @@ def test_a_pass_that_fails_leaves_nothing_for_the_next(device, backend):
     twin, x = copy.deepcopy(table), torch.ones(16, device=device, requires_grad=True)
     earlier = x * 2
     earlier.register_hook(fail)
+    for each in (table, twin):  # This leaves the memory in which the failing pass will sum.
+        (0 * each(ids[0])).sum().backward()
     with pytest.raises(MemoryError):
         (earlier * table(ids[0])).sum().backward()
     for each in (table, twin):
         each(ids[1]).sum().backward()
     assert_close(table.cores, twin.cores)
+
+
+@pytest.mark.quick
+def test_memory_for_sums_is_reused_only_once_it_is_released(device):
+    scratch = Scratch(FreeList.allocate, capacity=1)
+    plan = SimpleNamespace(device=device, sums_size=4, update=None)
+    first = Accumulator(plan, scratch)
+    first.release()
+    running = Accumulator(plan, scratch)
+    assert running.values is first.values
+    running.values.add_(1)
+    assert not Accumulator(plan, scratch).values.any()
+
+
+@pytest.mark.quick
+def test_a_table_is_freed_without_gc_and_its_last_step_still_lands(device):
+    table = small_bag(device, **ADAGRAD)
+    core, state = table.cores[0], weakref.ref(table.adagrad)
+    before, loss = core.detach().clone(), table(torch.tensor([[3]], device=device)).sum()
+    gc.disable()
+    try:
+        del table
+        loss.backward()
+        del loss
+        assert state() is None
+    finally:
+        gc.enable()
+    assert not torch.equal(core, before)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -219,6 +255,7 @@ def test_a_scaled_step_is_unscaled_and_an_overflow_lowers_the_scale(device, back
         assert_close(table.state_dict().values(), twin.state_dict().values())
 
 
+@pytest.mark.quick
 def test_float16_autocast_without_a_scaler_is_refused(device):
     table, ids = small_bag(device, **ADAGRAD), torch.tensor([[3]], device=device)
     with torch.autocast(device.type, torch.bfloat16):
@@ -235,6 +272,7 @@ def test_float16_autocast_without_a_scaler_is_refused(device):
         table.grad_scaler = 1024
 
 
+@pytest.mark.quick
 def test_a_collection_passes_its_settings_to_every_table(device):
     make = functools.partial(TTEmbeddingBagCollection, [20, 20], [16, 6], 8, device=device)
     late, early = make(), make(**ADAGRAD)

@@ -19,6 +19,7 @@ from support.embedding_oracle import (
 LENGTHS = [3, 0, 1, 9, 0, 5, 0]
 
 
+@pytest.mark.quick
 def test_the_published_test_vector(device, backend):
     table = TTEmbedding(12, 4, 2, (2, 3, 2), (2, 1, 2), device=device)
     for k, core in enumerate(table.cores):
@@ -46,8 +47,10 @@ def test_shapes(device, backend, width, rank, p_shapes, q_shapes):
     assert_matches_oracle(bag, *ragged(60, LENGTHS, device))
 
 
-@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
-@pytest.mark.parametrize("closing", [False, True])
+# Only max pooling reads the offsets in a kernel of its own.
+@pytest.mark.parametrize(
+    ("mode", "closing"), [("sum", False), ("mean", True), ("max", False), ("max", True)]
+)
 def test_modes_with_empty_bags_and_padding(device, backend, mode, closing):
     bag = small_bag(device, mode=mode, padding_idx=-2, include_last_offset=closing)
     ids, offsets = ragged(57, LENGTHS, device, closing=closing)
@@ -145,6 +148,7 @@ def test_half_precision(device, backend, dtype, tolerance, cores):
     assert_matches_oracle(bag, *ragged(57, LENGTHS, device), tolerance=tolerance)
 
 
+@pytest.mark.quick
 def test_float64_takes_the_reference_path(device):
     bag = small_bag(device, mode="mean", dtype=torch.float64)
     assert_matches_oracle(bag, *ragged(57, LENGTHS, device), tolerance=1e-13)
@@ -183,6 +187,7 @@ def test_embedding_takes_ids_of_any_shape(device, backend, shape):
     assert_close([table(ids)], [rows_of(leaves(table.cores), range(57))[ids.cpu()]])
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "options", [{"padding_idx": 3}, {"max_norm": 9.0, "norm_type": 1}, {"scale_grad_by_freq": True}]
 )

@@ -1,4 +1,4 @@
-"""Tables in real torchrun jobs, against one process that is given all the ranks' bags."""
+"""Tables in a real torchrun job, against one process that is given all the ranks' bags."""
 
 import copy
 import pickle
@@ -21,6 +21,7 @@ ADAGRAD = {"fused_optimizer": "adagrad", "lr": 0.05, "eps": 0.1}
 CACHED = {**ADAGRAD, "cache_size": 4}
 # For each step, the lengths of each rank's bags. The cache is populated before the last two.
 LENGTHS = [([3, 0, 5], [4], [2, 2]), ([], [6, 1], [0]), ([2, 7], [0, 0], [5])]
+LAST_TWO = [1, 2]  # Of three ranks. They form a group without the job's first rank.
 
 
 class OnBags(nn.Module):
@@ -174,30 +175,34 @@ def on_groups_of_their_own(device):
     step_once(DistributedDataParallel(model), *bags)
     results["ignored"] = state(model.table)
 
-    last_two = list(range(dist.get_world_size()))[-2:]
-    group = dist.new_group(last_two)
-    if rank in last_two:
-        model = new_model("adagrad and cache", device, seed=rank - last_two[0])
+    group = dist.new_group(LAST_TWO)
+    if rank in LAST_TWO:
+        model = new_model("adagrad and cache", device, seed=rank - LAST_TWO[0])
         wrapped = DistributedDataParallel(model, process_group=group)
         results["subgroup"] = fit(model, wrapped, [rank], device)
+        results |= compiled_and_sharded(device, group)
     return results
 
 
-def compiled_and_sharded(device):
+def compiled_and_sharded(device, group):
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp import fully_shard
 
     rank, results = dist.get_rank(), {}
     model = new_model("adagrad and cache", device)
-    model.table.process_group = dist.group.WORLD
+    model.table.process_group = group
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    results["whole"] = fit(model, DistributedDataParallel(compiled), [rank], device)
+    results["whole"] = fit(
+        model, DistributedDataParallel(compiled, process_group=group), [rank], device
+    )
 
     table = new_model("adagrad and cache", device).table
-    compiled = torch.compile(DistributedDataParallel(table), backend="aot_eager")
+    compiled = torch.compile(
+        DistributedDataParallel(table, process_group=group), backend="aot_eager"
+    )
     results["no set-up"] = step_once(table, *batch(0, [rank], device), through=compiled)
 
-    mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)
+    mesh = DeviceMesh.from_group(group, device.type)
     sharded = fully_shard(new_model("sgd", device), mesh=mesh)
     with pytest.raises(ValueError, match="FSDP shards this table"):
         sharded.table(*batch(0, [rank], device))
@@ -211,20 +216,11 @@ def job(device):
         with flatout.backend(backend):
             results[name] = fit(model, DistributedDataParallel(model, **options), [rank], device)
     results |= with_a_bad_batch_on_the_last_rank(device) | on_groups_of_their_own(device)
-    if dist.get_world_size() == 2:
-        results |= compiled_and_sharded(device)
     return results
 
 
 @pytest.fixture(scope="module")
-def two_ranks(device):
-    return run_on_ranks(2, job, device)
-
-
-@pytest.fixture(scope="module", params=[2, 3])
-def ranks(request, device):
-    if request.param == 2:
-        return request.getfixturevalue("two_ranks")
+def ranks(device):
     return run_on_ranks(3, job, device)
 
 
@@ -291,18 +287,18 @@ def test_a_table_that_ddp_ignores_stays_its_ranks_own(ranks, device):
 
 
 def test_a_table_takes_the_group_that_ddp_was_given(ranks, device):
-    expected = alone("adagrad and cache", range(len(ranks))[-2:], device)
+    expected = alone("adagrad and cache", LAST_TWO, device)
     assert_equal_replicas([results["subgroup"] for results in ranks[-2:]], expected)
 
 
-def test_compiled_replicas_match_one_process(two_ranks, device):
-    expected = alone("adagrad and cache", range(2), device)
-    assert_equal_replicas([results["whole"] for results in two_ranks], expected)
+def test_compiled_replicas_match_one_process(ranks, device):
+    expected = alone("adagrad and cache", LAST_TWO, device)
+    assert_equal_replicas([results["whole"] for results in ranks[-2:]], expected)
 
 
-def test_a_compiled_table_finds_ddp_by_itself(two_ranks, device):
-    expected = one_step_alone(range(2), 2, device)
-    assert_equal_replicas([results["no set-up"] for results in two_ranks], expected)
+def test_a_compiled_table_finds_ddp_by_itself(ranks, device):
+    expected = one_step_alone(LAST_TWO, 2, device)
+    assert_equal_replicas([results["no set-up"] for results in ranks[-2:]], expected)
 
 
 def test_a_process_group_must_be_one():

@@ -35,6 +35,7 @@ def continue_training(table, batch):
     return [before.detach(), table(*batch).detach()]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", TABLES)
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_checkpoint_serves_its_rows_and_resumes(device, name, version):
@@ -72,6 +73,7 @@ def fbtt(ranks, q_shapes):
     return tt_embeddings_ops.TTEmbeddingBag(8, 16, ranks, [2, 2, 2], q_shapes)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("make", "saved", "other", "message"),
     [

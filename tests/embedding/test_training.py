@@ -65,6 +65,7 @@ def test_adagrad_in_bfloat16_keeps_float32_state(device, backend):
     assert bag.state_dict()["adagrad.1"].dtype == torch.float32
 
 
+@pytest.mark.quick
 def test_rows_not_looked_up_and_frozen_cores_stay_even_with_no_eps(device, backend):
     bag = small_bag(device, fused_optimizer="adagrad", eps=0)
     bag.cores[1].requires_grad_(False)
@@ -238,6 +239,7 @@ def test_tables_of_one_shape_train_on_two_streams_at_once(device):
     assert_close([*first.cores, *second.cores], [*alone.cores] * 2)
 
 
+@pytest.mark.quick
 def test_tables_survive_pickling_and_the_meta_device(device):
     table = TTEmbedding(57, 16, 8, device=device)
     ids = torch.arange(57, device=device)[::9]
