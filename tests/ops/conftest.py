@@ -1,6 +1,6 @@
 import pytest
 
-from flatout.ops import shortcuts
+from flatout.ops import routing
 from flatout.ops.indexing import api as indexing
 from flatout.ops.sampling import api as sampling
 from flatout.ops.scan import api as scan
@@ -29,7 +29,7 @@ def replanned():
     """For a test that changes how plans are made."""
 
     def forget_plans():
-        shortcuts._known.clear()
+        routing.CALLS.clear()
         for cache in (scan._plan, indexing._plan, sampling._plan, sampling._backward_plan):
             cache.cache_clear()
 

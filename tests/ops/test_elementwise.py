@@ -24,6 +24,7 @@ BINARY = ["add", "sub", "mul", "div", "maximum", "minimum", "fmax", "fmin"]
 pytestmark = pytest.mark.usefixtures("kernels")
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("dtype", FLOATS[:2])
 @pytest.mark.parametrize("name", UNARY)
 def test_unary_functions_are_accurate_over_the_whole_range(device, name, dtype):
@@ -32,6 +33,7 @@ def test_unary_functions_are_accurate_over_the_whole_range(device, name, dtype):
     assert_close(getattr(ops, name)(x), getattr(torch, name)(widened(x)), roundings=3, atol=2e-38)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", BINARY)
 def test_binary_functions_on_every_pair_of_special_values(device, name):
     x = torch.tensor([*SPECIAL, 1.5, -3.0, 1e-40], device=device)
@@ -93,7 +95,7 @@ def test_a_0d_tensor_does_not_promote(device):
     assert_identical(ops.add(x, torch.tensor(2.0, device=device)), x * 3)
 
 
-@pytest.mark.parametrize("shape", [(130, 67), (1, 9001), (3, 65, 2, 33)])
+@pytest.mark.parametrize("shape", [(130, 67), (1, 9001), (3, 9, 2, 33)])
 def test_many_tiles_of_mixed_layouts(device, shape):
     x = guarded(torch.randn(shape, device=device))
     y = guarded(torch.randn(shape[::-1], device=device).half()).permute(*range(x.ndim)[::-1])

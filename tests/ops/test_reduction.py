@@ -56,6 +56,7 @@ def test_long_reductions_of_every_aspect_ratio(device, shape, dim):
     assert_extremes_match("min", x.fill_(INF), dim)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", ["max", "min"])
 @pytest.mark.parametrize(
     ("values", "index"), [([NAN, INF], 0), ([INF, NAN], 1), ([1, NAN, INF, NAN], 1)]
@@ -73,6 +74,7 @@ def test_every_second_column(device):
     assert ops.sum(x, 0).tolist() == [12, 18]
 
 
+@pytest.mark.quick
 def test_the_other_forms_of_max_and_min(device):
     x, y = torch.randn(2, 5, 7, device=device)
     assert_identical(ops.max(x.t()), x.max())
@@ -92,6 +94,7 @@ def test_offsets_past_32_bits(device):
     assert_extremes_match("max", x, 1)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", ["sum", "mean", "max", "min"])
 def test_gradients_match_torch(device, launches, name):
     x = torch.randn(6, 9, device=device)

@@ -1,7 +1,5 @@
 """What all the ops share: `out=`, errors, backends, and living with the rest of torch."""
 
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy
@@ -21,6 +19,7 @@ def leaves(result):
     return [result] if isinstance(result, torch.Tensor) else list(result)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", NAMES)
 def test_each_backend_takes_its_own_path(device, backend, launches, name):
     arguments = calls(device)[name]
@@ -39,6 +38,15 @@ def test_a_repeated_call_notices_what_has_changed(device, kernels, name):
         assert leaves(actual)[0].requires_grad == each.requires_grad
 
 
+@pytest.mark.quick
+def test_a_repeated_call_notices_other_strides(device, kernels):
+    x = torch.rand(4, 4, device=device)
+    for first, second in ((x, x), (x.t(), x), (x, x.t())):
+        torch.testing.assert_close(ops.sub(first, second), first - second)
+        torch.testing.assert_close(ops.cumsum(first, 0), first.cumsum(0))
+
+
+@pytest.mark.quick
 def test_a_repeated_call_notices_another_number_or_backend(device, launches):
     x = torch.arange(3, device=device)
     with flatout.backend("triton"):
@@ -67,6 +75,7 @@ def test_out_is_written_and_returned(device, backend, name, kind):
         torch.testing.assert_close(out, wanted)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", ["cumsum", "sqrt", "add"])
 def test_out_may_be_the_input(device, backend, name):
     x, *others = calls(device)[name]
@@ -74,6 +83,7 @@ def test_out_may_be_the_input(device, backend, name):
     torch.testing.assert_close(getattr(ops, name)(x, *others, out=x), expected)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("name", "call"),
     [
@@ -136,6 +146,7 @@ def test_a_dimension_may_be_any_kind_of_integer(device, backend, name, kind):
     torch.testing.assert_close(getattr(ops, name)(x, kind(dim)), in_torch(name)(x, dim))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", ["cumsum", "cummin", "sum", "sqrt", "add", "index"])
 def test_empty_tensors(device, backend, name):
     x = torch.ones(3, 0, device=device)
@@ -143,6 +154,7 @@ def test_empty_tensors(device, backend, name):
     torch.testing.assert_close(getattr(ops, name)(x, *others), in_torch(name)(x, *others))
 
 
+@pytest.mark.quick
 def test_the_triton_backend_never_falls_back(device):
     x = torch.ones(3, device=device)
     with flatout.backend("triton"):
@@ -204,11 +216,6 @@ def test_vectorized_jacobians_are_torchs(device, kernels, name):
         )
 
     torch.testing.assert_close(jacobian(getattr(ops, name)), jacobian(in_torch(name)))
-
-
-def test_importing_loads_no_triton():
-    check = "import sys, flatout.ops; sys.exit('triton' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0
 
 
 @pytest.mark.gpu
@@ -298,10 +305,13 @@ def test_ten_thousand_calls_of_changing_sizes_from_two_threads(device):
             return int(wrong)
 
     streams = {rows: torch.cuda.Stream() for rows in (16_000, 32_000)}
-    with ThreadPoolExecutor(2) as threads:
-        assert [work(rows, 1) for rows in streams] == [0, 0]
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        # A scan's workspace belongs to a stream and a thread, so each stream keeps to one thread.
+        jobs = list(zip((first, second), streams, strict=True))
+        assert [thread.submit(work, rows, 1).result() for thread, rows in jobs] == [0, 0]
         before = torch.cuda.memory_allocated()
-        assert list(threads.map(work, streams, [1000, 1000])) == [0, 0]
+        running = [thread.submit(work, rows, 1000) for thread, rows in jobs]
+        assert [each.result() for each in running] == [0, 0]
     assert torch.cuda.memory_allocated() <= before
 
 

@@ -1,5 +1,6 @@
 import math
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,8 @@ from hypothesis import strategies as st
 import flatout
 from flatout import ops
 from flatout.ops.scan import plan
-from flatout.ops.scan.tiling import Tiling
+from flatout.ops.scan.plan import Tiling
+from flatout.runtime import cache
 from support.accuracy import relative_error
 from support.ops_tensors import (
     FLOATS,
@@ -98,11 +100,21 @@ def test_nothing_is_read_or_written_past_the_edge_of_a_tile(device, length):
 
 @pytest.mark.usefixtures("tiny_tiles")
 @pytest.mark.parametrize("name", ["cumsum", "cummax"])
-def test_totals_pass_through_every_level_of_a_reused_board(device, name):
+def test_totals_pass_through_every_level_of_a_reused_workspace(device, name):
     for length in (1100, 200):
         x = torch.randint(-(2**20), 2**20, (length, 3), device=device, dtype=torch.int32)
         expected = getattr(torch, name)(x.cpu(), 0)
         torch.testing.assert_close(getattr(ops, name)(x, 0), expected, check_device=False)
+
+
+@pytest.mark.quick
+@pytest.mark.usefixtures("tiny_tiles")
+def test_a_captured_scan_zeroes_only_the_workspace_that_it_needs(device, monkeypatch):
+    x = torch.ones(130, device=device)
+    monkeypatch.setattr(cache, "is_capturing", lambda device: True)
+    with mock.patch.object(torch, "zeros", wraps=torch.zeros) as zeros:
+        assert [ops.cumsum(x, 0)[-1] for _ in range(2)] == [130, 130]
+    assert [call.args[0] for call in zeros.call_args_list] == [16 + 3 * 8] * 2
 
 
 @pytest.mark.usefixtures("replanned")
@@ -132,6 +144,7 @@ def test_the_latest_nan_wins_also_across_a_tile_edge(device, lead):
     assert (indices[lead:] - lead).tolist() == [0, 1, 2, 3, 3, 5]
 
 
+@pytest.mark.quick
 def test_the_last_tie_wins(device):
     assert ops.cummax(torch.ones(3, device=device), 0).indices.tolist() == [0, 1, 2]
     assert ops.cummin(torch.full((2,), INF, device=device), 0).indices.tolist() == [0, 1]
@@ -167,6 +180,7 @@ def test_the_input_is_cast_to_dtype_first(device, dtype):
     assert_close(actual, widened(x.to(dtype)).cumsum(0))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", SCANS)
 def test_gradients_match_float64(device, name, dtype):
@@ -270,7 +284,7 @@ def test_streams_and_graphs_do_not_share_totals(device):
 
 
 @pytest.mark.gpu
-def test_threads_share_a_board_while_another_stream_fills_the_card(device):
+def test_threads_share_a_stream_while_another_fills_the_card(device):
     rows = [torch.randint(9, (2**21 - 2**18 * row,), device=device) for row in range(4)]
     square = torch.zeros(4096, 4096, device=device)
 

@@ -13,6 +13,7 @@ def group_of(case):
     return case.name.partition("/")[0]
 
 
+@pytest.mark.quick
 def test_the_groups_hold_the_197_cases_and_the_large_ones():
     cases = list(suite.cases(torch.device("cuda"), small=False, quick=False))
     assert len({case.name for case in cases}) == len(cases)

@@ -15,6 +15,7 @@ from flatout.ops.indexing import api as indexing
 from flatout.ops.reduction import api as reduction
 from flatout.ops.sampling import api as sampling
 from flatout.ops.scan import api as scan
+from flatout.runtime import private
 from flatout.runtime.backend import interpreting
 from flatout.runtime.checks import check_choice
 from flatout.runtime.dispatch import is_ordinary
@@ -34,15 +35,22 @@ _libraries: dict[str, torch.library.Library] = {}
 
 @contextmanager
 def accelerate(*families: str) -> Iterator[None]:
-    """Make torch's own calls on CUDA tensors reach the kernels that win, inside the block.
+    """Make torch's own calls on CUDA tensors reach the kernels that win, inside a `with` block.
 
-    The kernels go in beneath autograd, so backward passes run inside the block use them too. This
-    holds for the whole process, until the last open block ends. Other ops are not touched, but a
-    replaced op passes through Python even when it is handed back to torch.
+    The kernels are registered in torch's dispatcher, below autograd, so functions, methods,
+    operators and backward passes all reach them, and gradients follow torch's formulas. In-place
+    and `out=` forms are not replaced. This holds on every thread. Blocks may nest, and the last one
+    to end restores torch's kernels.
+
+    Other ops are not touched, but a replaced op passes through Python even when it falls back to
+    torch, which about doubles the host time of a small call.
 
     Args:
-        families: Any of `"scan"`, `"reduction"`, `"elementwise"`, `"index"` and `"grid_sample"`.
+        *families: Any of `"scan"`, `"reduction"`, `"elementwise"`, `"index"` and `"grid_sample"`.
             By default all are replaced.
+
+    Raises:
+        ValueError: For an unknown family.
     """
     for family in families:
         check_choice("family", family, _FAMILIES)
@@ -64,7 +72,7 @@ def _replaced(family: str) -> Iterator[None]:
         with _lock:
             _open_blocks[family] -= 1
             if not _open_blocks[family]:
-                _libraries.pop(family)._destroy()
+                private.unregister(_libraries.pop(family))
 
 
 def _register(family: str) -> torch.library.Library:
@@ -73,15 +81,11 @@ def _register(family: str) -> torch.library.Library:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for overload, attempt in _FAMILIES[family].items():
-            if _has_kernel(overload, key):
+            if private.has_aten_kernel(f"aten::{overload}", key):
                 library.impl(
                     overload, _with_fallback(overload, key, attempt), key, with_keyset=True
                 )
     return library
-
-
-def _has_kernel(overload: str, key: str) -> bool:
-    return torch._C._dispatch_has_computed_kernel_for_dispatch_key(f"aten::{overload}", key)
 
 
 def _with_fallback(overload: str, key: str, attempt: Callable[..., Any]) -> Callable[..., Any]:

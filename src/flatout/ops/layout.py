@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from flatout.runtime.device import DeviceFacts
+from flatout.runtime.private import empty_strided_on_current_card
 
 Shape = tuple[int, ...]
 
@@ -34,8 +35,9 @@ class Layout(NamedTuple):
     def allocator(self) -> Callable[[], Tensor]:
         if self.device.type == "cuda" and torch.cuda.device_count() == 1:
             # Inductor's allocator takes half the time, but knows only the current device.
-            allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-            return functools.partial(allocate, self.shape, self.strides, self.dtype)
+            return functools.partial(
+                empty_strided_on_current_card, self.shape, self.strides, self.dtype
+            )
         return functools.partial(
             torch.empty_strided, self.shape, self.strides, dtype=self.dtype, device=self.device
         )
@@ -126,7 +128,7 @@ def count(dims: Iterable[Dim]) -> int:
     return math.prod(dim.size for dim in dims)
 
 
-def pace(dim: Dim, tensor: int = 0) -> float:
+def stride_key(dim: Dim, tensor: int = 0) -> float:
     """How far a step along `dim` moves in a tensor, to sort by. Standing still ranks slowest."""
     return dim.strides[tensor] or math.inf
 

@@ -1,7 +1,11 @@
-"""Which calls a kernel may take, and how the others reach torch.
+"""The way from a public function to a launch, or else to torch, which is the same in every family.
 
-Each family of ops has a cached planner, which returns None for a call that it leaves to torch: one
-that is invalid, that no kernel covers, or that eager does as well.
+1. `recall` repeats a call that has run before. On small tensors there is time for nothing more.
+2. The family's cached planner gives a plan for the layouts, or None for a call that is invalid,
+   that no kernel covers, or that eager does as well.
+3. The plan runs: through `remember` into new tensors, or through `Plan.execute` into an `out`.
+   A call that needs gradients goes through the family's autograd function, or `KernelMode`.
+4. `fall_back` gives any other call to torch, which also raises the errors.
 """
 
 import operator
@@ -11,18 +15,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active
 from torch.compiler import is_compiling
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from flatout.ops.layout import Layout, describe
 from flatout.runtime.backend import Backend, backend, current_backend
+from flatout.runtime.cache import CallMemo
 from flatout.runtime.checks import KERNEL_FLOATS, wrap_dim
-from flatout.runtime.dispatch import PLAIN_TYPES
+from flatout.runtime.dispatch import PLAIN_TYPES, is_ordinary
+from flatout.runtime.private import DispatchMode, is_in_functorch
 
 KERNEL_DTYPES = frozenset(
     (*KERNEL_FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 )
-PLANS_KEPT = 1024
+
+CALLS = CallMemo()
+recall, remember = CALLS.recall, CALLS.remember
 
 # The name of an ATen overload, and a function of its arguments that returns None to decline.
 Replacements = Mapping[str, Callable[..., Any]]
@@ -30,7 +37,7 @@ Replacements = Mapping[str, Callable[..., Any]]
 
 def is_traceable(tensor: object) -> bool:
     """`is_ordinary`, as far as `torch.compile` can tell."""
-    return type(tensor) in PLAIN_TYPES and not _are_functorch_transforms_active()
+    return type(tensor) in PLAIN_TYPES and not is_in_functorch()
 
 
 def needs_grad(*values: object) -> bool:
@@ -44,7 +51,7 @@ def plain_dim(dim: object, tensor: Tensor) -> int:
     return wrap_dim("dim", operator.index(dim) if isinstance(dim, Tensor) else dim, tensor.ndim)
 
 
-def hand_over(function: Callable[..., Any], *args: Any, out: Any = None, **kwargs: Any) -> Any:
+def fall_back(function: Callable[..., Any], *args: Any, out: Any = None, **kwargs: Any) -> Any:
     """Let torch do the call, or raise its error. The `triton` backend allows only the error."""
     if not is_compiling() and current_backend() == "triton":
         result = function(*args, **kwargs)
@@ -61,8 +68,8 @@ def _first(result: Tensor | Sequence[Tensor]) -> Tensor:
     return result if isinstance(result, Tensor) else result[0]
 
 
-class Beneath(TorchDispatchMode):
-    """Runs kernels beneath torch's own autograd and autocast, for the calls made inside it."""
+class KernelMode(DispatchMode):
+    """Runs kernels for the ATen ops called inside it, below torch's own autograd and autocast."""
 
     def __init__(self, replacements: Replacements) -> None:
         super().__init__()
@@ -80,7 +87,7 @@ class Beneath(TorchDispatchMode):
         if attempt is None:
             return func(*args, **kwargs)
         result = attempt(*args, **kwargs)
-        return hand_over(func, *args, **kwargs) if result is None else result
+        return fall_back(func, *args, **kwargs) if result is None else result
 
 
 def backend_to_save() -> Backend | None:
@@ -90,3 +97,83 @@ def backend_to_save() -> Backend | None:
 
 def saved_backend(name: Backend | None) -> AbstractContextManager[None]:
     return nullcontext() if name is None else backend(name)
+
+
+class Plan:
+    """Launches prepared for given layouts. This is the base of those whose ops take `out=`."""
+
+    run: Callable[..., None]  # Takes the inputs, and then one tensor for each of the results.
+
+    def __init__(self, *results: Layout) -> None:
+        self.results = results
+        self.allocators = [result.allocator() for result in results]
+
+    def as_function(self, kind: Callable[..., Any] | None) -> Callable[[Tensor], Any]:
+        """This as a function of one tensor. It returns one tensor, or a pair made into a `kind`."""
+        run, allocate, allocate_indices = self.run, self.allocators[0], self.allocators[-1]
+
+        def single(source: Tensor) -> Tensor:
+            target = allocate()
+            run(source, target)
+            return target
+
+        def pair(source: Tensor) -> Any:
+            target, indices = allocate(), allocate_indices()
+            run(source, target, indices)
+            return kind and kind((target, indices))
+
+        return single if kind is None else pair
+
+    def execute(
+        self, inputs: Sequence[Any], out: Any = None, *, in_place: bool = False
+    ) -> list[Tensor] | None:
+        """Run, and return the results, or None if torch must deal with this `out`.
+
+        `in_place` says that the kernel may write over an input with the result's own layout.
+        """
+        if out is None:
+            targets = [allocate() for allocate in self.allocators]
+            self.run(*inputs, *targets)
+            return targets
+
+        outs = list(out) if isinstance(out, tuple | list) and len(self.results) > 1 else [out]
+        sources = [each for each in inputs if isinstance(each, Tensor)]
+        if len(outs) != len(self.results) or not all(
+            _can_receive(each, result, sources)
+            for each, result in zip(outs, self.results, strict=True)
+        ):
+            return None
+        targets = []
+        for each, result, allocate in zip(outs, self.results, self.allocators, strict=True):
+            if each.shape != result.shape:
+                each.resize_(result.shape).as_strided_(result.shape, result.strides)
+            is_free = in_place or not any(_share_memory(each, source) for source in sources)
+            targets.append(each if is_free and each.stride() == result.strides else allocate())
+        self.run(*inputs, *targets)
+        for each, target in zip(outs, targets, strict=True):
+            if each is target:
+                torch.autograd.graph.increment_version(each)
+            else:
+                each.copy_(target)
+        return outs
+
+
+def _can_receive(out: Any, result: Layout, sources: Sequence[Tensor]) -> bool:
+    """Whether torch would write `result` to `out` with no cast, warning or error."""
+    return (
+        is_ordinary(out)
+        and (out.dtype, out.device) == (result.dtype, result.device)
+        and (out.shape == result.shape or not out.numel())
+        and all(stride or size < 2 for size, stride in zip(out.shape, out.stride(), strict=True))
+        and not needs_grad(out)
+        and (not out.is_inference() or torch.is_inference_mode_enabled())
+        and all(
+            (out.data_ptr(), describe(out)) == (source.data_ptr(), describe(source))
+            for source in sources
+            if _share_memory(out, source)
+        )
+    )
+
+
+def _share_memory(first: Tensor, second: Tensor) -> bool:
+    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()

@@ -1,97 +1,67 @@
-"""The public elementwise ops. Their gradients are torch's own."""
+"""The public elementwise ops. Their gradients are torch's own.
+
+A launch costs the host a little more than an eager op, so under the `auto` backend a kernel runs
+only where eager would keep the card busy for longer. `flatout bench ops` measures both sides.
+"""
+
+# mypy: disable-error-code="empty-body"
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from flatout.ops import rule
-from flatout.ops.execution import execute
 from flatout.ops.layout import Description, Layout, describe
-from flatout.ops.routing import KERNEL_DTYPES, PLANS_KEPT, Beneath, hand_over, needs_grad
-from flatout.ops.rule import FEWEST_MAPPED
-from flatout.ops.shortcuts import recall, remember
+from flatout.ops.routing import KERNEL_DTYPES, KernelMode, fall_back, needs_grad, recall, remember
 from flatout.runtime.backend import current_backend, use_kernel
+from flatout.runtime.cache import cached
 from flatout.runtime.dispatch import is_ordinary
 from flatout.runtime.faults import raise_pending_fault
+from flatout.runtime.private import is_autocasting
 
 if TYPE_CHECKING:
     from flatout.ops.elementwise.plan import MapPlan
 
+_FEWEST_ELEMENTS = 2**22  # With no operand this long, eager is done before a launch returns.
+_FEWEST_IN_A_TILE = 256
+TAKES_NUMBERS = ("add", "sub", "mul", "div")
+
 REPLACEMENTS: dict[str, Callable[..., Any]] = {}
 _EAGER: dict[str, Callable[..., Tensor]] = {}
 _GIVES_FLOATS: set[str] = set()
-TAKES_NUMBERS = ("add", "sub", "mul", "div")
 _Op = TypeVar("_Op", bound=Callable[..., Tensor])
 
 
-class Unary(Protocol):
-    def __call__(self, input: Tensor, *, out: Tensor | None = None) -> Tensor: ...
+def _binary(gives_floats: bool = False) -> Callable[[_Op], _Op]:
+    return lambda op: _registered(op, gives_floats)
 
 
-class Binary(Protocol):
-    def __call__(
-        self, input: Tensor, other: Tensor | float, *, out: Tensor | None = None
-    ) -> Tensor: ...
+def _unary(gives_floats: bool) -> Callable[[_Op], _Op]:
+    """Gives a declaration its body, since a small unary op has no time to call a shared one."""
+
+    def define(declared: _Op) -> _Op:
+        name, eager = declared.__name__, getattr(torch, declared.__name__)
+
+        def op(input: Tensor, *, out: Tensor | None = None) -> Tensor:
+            raise_pending_fault()
+            if out is None and type(input) is Tensor and not is_dynamo_compiling():
+                if input.numel() < _FEWEST_ELEMENTS and current_backend() != "triton":
+                    return eager(input)
+                if (result := recall(name, input)) is not None:
+                    return result
+            return _map(name, (input,), {}, out)
+
+        op.__name__, op.__qualname__, op.__doc__ = name, name, declared.__doc__
+        return _registered(cast(_Op, op), gives_floats)
+
+    return define
 
 
-class Scaled(Protocol):
-    def __call__(
-        self, input: Tensor, other: Tensor | float, *, alpha: float = 1, out: Tensor | None = None
-    ) -> Tensor: ...
-
-
-def _unary(name: str, *, gives_floats: bool = True) -> Unary:
-    eager = getattr(torch, name)
-
-    def op(input: Tensor, *, out: Tensor | None = None) -> Tensor:
-        raise_pending_fault()
-        # The common cases are settled here, since they have no time for one more call.
-        if out is None and type(input) is Tensor and not is_dynamo_compiling():
-            if input.numel() < FEWEST_MAPPED and current_backend() != "triton":
-                return eager(input)
-            if (result := recall(name, input)) is not None:
-                return result
-        return _map(name, (input,), {}, out)
-
-    return _declared(op, name, gives_floats)
-
-
-def _binary(name: str) -> Binary:
-    def op(input: Tensor, other: Tensor | float, *, out: Tensor | None = None) -> Tensor:
-        return _map_pair(name, input, other, None, out)
-
-    return _declared(op, name)
-
-
-def _scaled(name: str) -> Scaled:
-    def op(
-        input: Tensor, other: Tensor | float, *, alpha: float = 1, out: Tensor | None = None
-    ) -> Tensor:
-        options = None if type(alpha) is int and alpha == 1 else {"alpha": alpha}
-        return _map_pair(name, input, other, options, out)
-
-    return _declared(op, name)
-
-
-def _div(
-    input: Tensor,
-    other: Tensor | float,
-    *,
-    rounding_mode: str | None = None,
-    out: Tensor | None = None,
-) -> Tensor:
-    options = None if rounding_mode is None else {"rounding_mode": rounding_mode}
-    return _map_pair("div", input, other, options, out)
-
-
-def _declared(op: _Op, name: str, gives_floats: bool = False) -> _Op:
-    op.__name__ = op.__qualname__ = name
-    op.__doc__ = f"`torch.{name}`, reading operands of any layout and dtype where they lie."
+def _registered(op: _Op, gives_floats: bool) -> _Op:
+    name = op.__name__
     if gives_floats:
         _GIVES_FLOATS.add(name)
     _EAGER[name] = getattr(torch, name)
@@ -107,8 +77,8 @@ def _map_pair(
     if out is None and options is None and type(input) is Tensor and not is_dynamo_compiling():
         is_pair = type(other) is Tensor
         if (
-            input.numel() < FEWEST_MAPPED
-            and (other.numel() < FEWEST_MAPPED if is_pair else _is_number(other))
+            input.numel() < _FEWEST_ELEMENTS
+            and (other.numel() < _FEWEST_ELEMENTS if is_pair else _is_number(other))
             and current_backend() != "triton"
         ):
             return _EAGER[name](input, other)
@@ -119,8 +89,8 @@ def _map_pair(
 
 def _is_small(input: object, other: object = None) -> bool:
     return (
-        not (isinstance(input, Tensor) and input.numel() >= FEWEST_MAPPED)
-        and not (isinstance(other, Tensor) and other.numel() >= FEWEST_MAPPED)
+        not (isinstance(input, Tensor) and input.numel() >= _FEWEST_ELEMENTS)
+        and not (isinstance(other, Tensor) and other.numel() >= _FEWEST_ELEMENTS)
         and current_backend() != "triton"
     )
 
@@ -128,7 +98,7 @@ def _is_small(input: object, other: object = None) -> bool:
 def _map(name: str, operands: tuple[Any, ...], options: dict[str, Any], out: Any) -> Tensor:
     eager = _EAGER[name]
     if is_compiling() or _is_small(*operands):
-        return hand_over(eager, *operands, out=out, **options)
+        return fall_back(eager, *operands, out=out, **options)
     tensors = operands if isinstance(operands[-1], Tensor) else operands[:1]
     numbers = operands[len(tensors) :]
     call: object = name
@@ -143,20 +113,20 @@ def _map(name: str, operands: tuple[Any, ...], options: dict[str, Any], out: Any
         return result
 
     if all(map(is_ordinary, tensors)) and use_kernel(tensors[0]):
-        if needs_grad(*tensors) or _is_any_autocast_enabled():
+        if needs_grad(*tensors) or is_autocasting():
             if out is None:
-                with Beneath(REPLACEMENTS):
+                with KernelMode(REPLACEMENTS):
                     return eager(*operands, **options)
         elif prepared := _prepared(name, operands, options):
             plan, number, alpha = prepared
             if out is None:
                 return remember(call, functools.partial(plan.fresh, number, alpha), *tensors)
             inputs = (tensors[0], tensors[1] if len(tensors) > 1 else None, number, alpha)
-            if results := execute(plan, inputs, out, in_place=True):
+            if results := plan.execute(inputs, out, in_place=True):
                 return results[0]
         elif out is None and not numbers and current_backend() == "auto":
             return remember(call, functools.partial(eager, **options), *tensors)
-    return hand_over(eager, *operands, out=out, **options)
+    return fall_back(eager, *operands, out=out, **options)
 
 
 def _replacement(name: str, *operands: Any, **options: Any) -> Tensor | None:
@@ -218,9 +188,9 @@ def _fits(value: Any, largest: float) -> bool:
     return _is_number(value) and -largest <= value <= largest
 
 
-@functools.lru_cache(maxsize=PLANS_KEPT)
+@cached
 def _plan(
-    name: str, dtype: torch.dtype, may_hand_over: bool, *descriptions: Description | None
+    name: str, dtype: torch.dtype, may_fall_back: bool, *descriptions: Description | None
 ) -> "MapPlan | None":
     operands = [Layout(*each) if each else None for each in descriptions]
     tensors = [operand for operand in operands if operand is not None]
@@ -233,28 +203,149 @@ def _plan(
     from flatout.ops.elementwise.plan import MapPlan
 
     plan = MapPlan(name, operands, dtype)
-    layouts = [*tensors, *plan.results]
-    is_needless = rule.eager_maps_well(name, plan.dims, layouts, plan.elements_per_program)
-    return None if may_hand_over and is_needless else plan
+    return None if may_fall_back and _suits_eager(name, plan, [*tensors, *plan.results]) else plan
 
 
-abs = _unary("abs", gives_floats=False)
-neg = _unary("neg", gives_floats=False)
-reciprocal = _unary("reciprocal")
-sqrt = _unary("sqrt")
-rsqrt = _unary("rsqrt")
-exp = _unary("exp")
-log = _unary("log")
-sin = _unary("sin")
-cos = _unary("cos")
-tanh = _unary("tanh")
-sigmoid = _unary("sigmoid")
+def _suits_eager(name: str, plan: "MapPlan", layouts: list[Layout]) -> bool:
+    """Eager is at the limit on one dense run of one dtype, except for 16-bit sines and cosines.
 
-add = _scaled("add")
-sub = _scaled("sub")
-mul = _binary("mul")
-div = _declared(_div, "div", gives_floats=True)
-maximum = _binary("maximum")
-minimum = _binary("minimum")
-fmax = _binary("fmax")
-fmin = _binary("fmin")
+    A kernel also loses if the dimensions are so short that its tiles are nearly empty.
+    """
+    is_one_run = len(plan.dims) == 1 and set(plan.dims[0].strides[: len(layouts)]) == {1}
+    is_uniform = len({layout.dtype for layout in layouts}) == 1
+    is_costly = name in ("sin", "cos") and layouts[0].dtype.itemsize == 2
+    has_empty_tiles = plan.elements_per_program < _FEWEST_IN_A_TILE
+    return (is_one_run and is_uniform and not is_costly) or has_empty_tiles
+
+
+@_unary(gives_floats=False)
+def abs(input: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """|x| of each element, as `torch.abs`."""
+
+
+@_unary(gives_floats=False)
+def neg(input: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """−x of each element, as `torch.neg`."""
+
+
+@_unary(gives_floats=True)
+def reciprocal(input: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """1 / x of each element, as `torch.reciprocal`. Integers give the default float dtype."""
+
+
+@_unary(gives_floats=True)
+def sqrt(input: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """√x of each element, as `torch.sqrt`. Integers give the default float dtype."""
+
+
+@_unary(gives_floats=True)
+def rsqrt(input: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """1 / √x of each element, as `torch.rsqrt`. Integers give the default float dtype."""
+
+
+@_unary(gives_floats=True)
+def exp(input: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """eˣ of each element, as `torch.exp`. Integers give the default float dtype."""
+
+
+@_unary(gives_floats=True)
+def log(input: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """ln x of each element, as `torch.log`. Integers give the default float dtype."""
+
+
+@_unary(gives_floats=True)
+def sin(input: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """sin x of each element, as `torch.sin`. Integers give the default float dtype."""
+
+
+@_unary(gives_floats=True)
+def cos(input: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """cos x of each element, as `torch.cos`. Integers give the default float dtype."""
+
+
+@_unary(gives_floats=True)
+def tanh(input: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """tanh x of each element, as `torch.tanh`. Integers give the default float dtype."""
+
+
+@_unary(gives_floats=True)
+def sigmoid(input: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """1 / (1 + e⁻ˣ) of each element, as `torch.sigmoid`. Integers give the default float dtype."""
+
+
+@_binary()
+def add(
+    input: Tensor, other: Tensor | float, *, alpha: float = 1, out: Tensor | None = None
+) -> Tensor:
+    """`input + alpha * other`, as `torch.add`.
+
+    As in all binary ops, the operands broadcast and are promoted to a common dtype. Each is read
+    where it lies, in its own layout and dtype, with no copy.
+
+    Args:
+        input: A tensor of any shape.
+        other: A tensor that broadcasts with it, or a number.
+        alpha: The factor of `other`. It must be an integer if the result is.
+        out: Where to write the result. It may be one of the operands.
+    """
+    options = None if type(alpha) is int and alpha == 1 else {"alpha": alpha}
+    return _map_pair("add", input, other, options, out)
+
+
+@_binary()
+def sub(
+    input: Tensor, other: Tensor | float, *, alpha: float = 1, out: Tensor | None = None
+) -> Tensor:
+    """`input - alpha * other`, as `torch.sub`. The arguments are those of `add`."""
+    options = None if type(alpha) is int and alpha == 1 else {"alpha": alpha}
+    return _map_pair("sub", input, other, options, out)
+
+
+@_binary()
+def mul(input: Tensor, other: Tensor | float, *, out: Tensor | None = None) -> Tensor:
+    """`input * other`, as `torch.mul`. `other` is a tensor that broadcasts, or a number."""
+    return _map_pair("mul", input, other, None, out)
+
+
+@_binary(gives_floats=True)
+def div(
+    input: Tensor,
+    other: Tensor | float,
+    *,
+    rounding_mode: str | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`input / other`, as `torch.div`. Integers give the default float dtype.
+
+    Args:
+        input: A tensor of any shape.
+        other: A tensor that broadcasts with it, or a number.
+        rounding_mode: None, `"trunc"` or `"floor"`. The last two run torch's op.
+        out: Where to write the result. It may be one of the operands.
+    """
+    options = None if rounding_mode is None else {"rounding_mode": rounding_mode}
+    return _map_pair("div", input, other, options, out)
+
+
+@_binary()
+def maximum(input: Tensor, other: Tensor | float, *, out: Tensor | None = None) -> Tensor:
+    """The larger elements of two tensors that broadcast, as `torch.maximum`. NaN wins."""
+    return _map_pair("maximum", input, other, None, out)
+
+
+@_binary()
+def minimum(input: Tensor, other: Tensor | float, *, out: Tensor | None = None) -> Tensor:
+    """The smaller elements of two tensors that broadcast, as `torch.minimum`. NaN wins."""
+    return _map_pair("minimum", input, other, None, out)
+
+
+@_binary()
+def fmax(input: Tensor, other: Tensor | float, *, out: Tensor | None = None) -> Tensor:
+    """The larger elements of two tensors that broadcast, as `torch.fmax`. NaN loses."""
+    return _map_pair("fmax", input, other, None, out)
+
+
+@_binary()
+def fmin(input: Tensor, other: Tensor | float, *, out: Tensor | None = None) -> Tensor:
+    """The smaller elements of two tensors that broadcast, as `torch.fmin`. NaN loses."""
+    return _map_pair("fmin", input, other, None, out)

@@ -1,6 +1,6 @@
 """The functions that the elementwise kernel applies, named as in torch.
 
-They get fp32, int32 or int64 values. To add an op, write its function here and name it in `api.py`.
+They get fp32, int32 or int64 values. To add an op, write its function here and in `api.py`.
 """
 
 import triton

@@ -1,7 +1,7 @@
 """The one kernel behind every elementwise op.
 
 Columns run along the result's fastest dimension. If an operand has another, rows run along that,
-so that each tensor is read in its own order and the tile is turned in shared memory.
+so that each tensor is read in its own order and the tile is transposed in shared memory.
 """
 
 from typing import NamedTuple
@@ -9,8 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from flatout.ops.addressing import VECTOR, Axis, inside, offsets, widened
-from flatout.ops.values import rounded_to
+from flatout.ops.tiles import VECTOR, Axis, inside, offsets, rounded_to, widened
 from flatout.runtime.coalescing import load, store
 from flatout.runtime.kernel_helpers import narrow
 

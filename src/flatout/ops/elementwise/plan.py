@@ -5,7 +5,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from flatout.ops.addressing import VECTOR, axis
 from flatout.ops.elementwise import functions
 from flatout.ops.elementwise.kernels import Axes, map_kernel
 from flatout.ops.layout import (
@@ -18,8 +17,10 @@ from flatout.ops.layout import (
     memory_order,
     merged,
     needs_wide_offsets,
-    pace,
+    stride_key,
 )
+from flatout.ops.routing import Plan
+from flatout.ops.tiles import VECTOR, axis
 from flatout.runtime.device import device_facts
 from flatout.runtime.integers import ceil_div, next_power_of_2
 from flatout.runtime.launch import Launch
@@ -31,8 +32,8 @@ class Tiling(NamedTuple):
     warps: int
 
 
-def choose_tiling(name: str, row: Dim, column: Dim, turns: bool, itemsize: int) -> Tiling:
-    if turns:
+def choose_tiling(name: str, row: Dim, column: Dim, transposes: bool, itemsize: int) -> Tiling:
+    if transposes:
         tile, warps = 4096, 8
     elif name in ("sin", "cos"):  # They look over their whole tile, which in one warp is free.
         tile, warps = 1024, 1
@@ -40,12 +41,12 @@ def choose_tiling(name: str, row: Dim, column: Dim, turns: bool, itemsize: int) 
         tile, warps = 1024, 2
     else:
         tile, warps = 8192 // max(itemsize, 2), 4
-    rows = min(next_power_of_2(row.size), 64 if turns else 1)
+    rows = min(next_power_of_2(row.size), 64 if transposes else 1)
     columns = min(next_power_of_2(column.size), tile // rows)
     return Tiling(min(next_power_of_2(row.size), tile // columns), columns, warps)
 
 
-class MapPlan:
+class MapPlan(Plan):
     """One function over operands of given layouts. None stands for a Python number."""
 
     def __init__(self, name: str, operands: list[Layout | None], dtype: torch.dtype) -> None:
@@ -53,19 +54,18 @@ class MapPlan:
         shape = broadcast(tensor.shape for tensor in tensors)
         strides = [each.strides_within(shape) if each else (0,) * len(shape) for each in operands]
         order = memory_order(shape, strides)
-        self.results = [dense(shape, dtype, tensors[0].device, order)]
-        self.allocators = [self.results[0].allocator()]
+        super().__init__(dense(shape, dtype, tensors[0].device, order))
 
         all_dims = dims_of(shape, self.results[0].strides, *strides)
         self.dims = merged(all_dims[dim] for dim in order)
         tensor_count = 1 + len(operands)
         lone = Dim(1, (0,) * tensor_count)
         *batch, column = self.dims or [lone]
-        turned = _turned_dim(batch, column)
-        row = batch.pop(-1 if turned is None else turned) if batch else lone
+        transposed = _transposed_dim(batch, column)
+        row = batch.pop(-1 if transposed is None else transposed) if batch else lone
 
         itemsize = max(each.dtype.itemsize for each in (*tensors, *self.results))
-        tiling = choose_tiling(name, row, column, turned is not None, itemsize)
+        tiling = choose_tiling(name, row, column, transposed is not None, itemsize)
         row_blocks = ceil_div(row.size, tiling.rows)
         aligned = _aligned_tensors([*batch, row], column, tiling)
         # A row that starts early needs no more tiles, which take only the vectors that it fills.
@@ -125,10 +125,10 @@ def _aligned_tensors(rows: list[Dim], column: Dim, tiling: Tiling) -> int | None
     )
 
 
-def _turned_dim(batch: list[Dim], column: Dim) -> int | None:
+def _transposed_dim(batch: list[Dim], column: Dim) -> int | None:
     """The dimension along which an operand runs faster than along the columns, if there is one."""
     for tensor in range(1, len(column.strides)):
-        paces = [pace(dim, tensor) for dim in batch]
+        paces = [stride_key(dim, tensor) for dim in batch]
         if paces and min(paces) < column.strides[tensor]:
             return paces.index(min(paces))
     return None

@@ -1,6 +1,5 @@
 """The public `index`, with its checks, autograd and `torch.compile` support."""
 
-import functools
 import operator
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -10,12 +9,19 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from flatout.ops.indexing.bounds import check_extremes
+from flatout.ops.indexing import reference
 from flatout.ops.layout import Description, Layout, describe
-from flatout.ops.routing import KERNEL_DTYPES, PLANS_KEPT, Replacements, hand_over, is_traceable
-from flatout.ops.shortcuts import recall, remember
+from flatout.ops.routing import (
+    KERNEL_DTYPES,
+    Replacements,
+    fall_back,
+    is_traceable,
+    recall,
+    remember,
+)
 from flatout.runtime.backend import use_kernel
-from flatout.runtime.device import is_capturing, synchronize
+from flatout.runtime.cache import cached
+from flatout.runtime.device import synchronize
 from flatout.runtime.dispatch import is_ordinary
 from flatout.runtime.faults import raise_pending_fault
 
@@ -29,12 +35,27 @@ _HOST_INDICES = (list, tuple, range, numpy.ndarray, numpy.signedinteger)
 
 
 def index(input: Tensor, indices: Any, *, validate: bool = False) -> Tensor:
-    """`input[indices]`, for integer tensors on the host or the device, lists and arrays.
+    """`input[indices]`, for integer indices on the host or the device.
 
-    `indices` may also be a tuple that mixes them with slices, integers, None and `...`. Negative
-    indices count from the end. A bad index on the host raises `IndexError` at once. One on the GPU
-    gives NaN and raises from a later Flatout call, or in a dtype without NaN is fatal, as in torch.
-    With `validate`, the call waits for the GPU, and raises at once in any dtype.
+    Host indices are copied without blocking. A few, such as three into a million rows, travel
+    inside the launch and need no copy at all.
+
+    A bad index on the GPU gives NaN and no gradient, and raises from a later Flatout call. In a
+    dtype without NaN it is fatal, as in torch.
+
+    Args:
+        input: A tensor of any shape, layout and dtype.
+        indices: An int64 or int32 tensor; a list, range or NumPy array of signed integers; or a
+            tuple that mixes these with slices, integers, None and `...`. Negative indices count
+            from the end. Anything else, such as a mask, goes to torch.
+        validate: Wait for the GPU, so that a bad index raises from this call, in any dtype.
+
+    Returns:
+        A tensor with the shape, strides and dtype of torch's. Inside `torch.compile` it is
+            contiguous.
+
+    Raises:
+        IndexError: For an index that is out of range on the host, or anywhere with `validate`.
     """
     raise_pending_fault()
     if not (validate or indices is None or is_dynamo_compiling()):
@@ -59,7 +80,7 @@ def index(input: Tensor, indices: Any, *, validate: bool = False) -> Tensor:
                 plan = _plan(describe(input), (0,), not _has_nan(input.dtype), describe(indices))
                 return remember("index", plan, input, indices)
             return _gather(source, dims, tensors, validate)
-    return hand_over(operator.getitem, input, indices)
+    return fall_back(operator.getitem, input, indices)
 
 
 def _is_ours(input: Tensor) -> bool:
@@ -118,7 +139,7 @@ def _as_words(tensor: Tensor) -> Tensor:
     return tensor.view(_WORDS[tensor.itemsize])
 
 
-@functools.cache
+@cached
 def _has_nan(dtype: torch.dtype) -> bool:
     """Whether a value with every bit set is NaN, as in all floats but a few of 8 bits or fewer."""
     return dtype.is_complex or (
@@ -131,8 +152,7 @@ def _gather(
 ) -> Tensor:
     words = _as_words(source)
     if not use_kernel(words):
-        _check_bounds(source, dims, indices)
-        return torch.ops.aten.index(source, _spread(dims, indices))
+        return reference.gather(source, dims, indices)
     asserts = as_torch or not (validate or _has_nan(source.dtype))
     plan = _plan(describe(words), tuple(dims), asserts, *map(describe, indices))
     result = plan(words, *indices)
@@ -144,24 +164,13 @@ def _gather(
     return result if words is source else result.view(source.dtype)
 
 
-def _check_bounds(source: Tensor, dims: list[int], indices: list[Tensor]) -> None:
-    if not is_capturing(source.device):
-        for dim, each in zip(dims, indices, strict=True):
-            check_extremes(each, dim, source.shape[dim])
-
-
-@functools.lru_cache(maxsize=PLANS_KEPT)
+@cached
 def _plan(
     source: Description, dims: tuple[int, ...], asserts: bool, *indices: Description
 ) -> "GatherPlan":
     from flatout.ops.indexing.plan import GatherPlan
 
     return GatherPlan(Layout(*source), dims, [Layout(*each) for each in indices], asserts)
-
-
-def _spread(dims: list[int], indices: list[Tensor]) -> list[Tensor | None]:
-    """Indices as ATen takes them, with None for the dimensions that are kept whole."""
-    return [indices[dims.index(dim)] if dim in dims else None for dim in range(dims[-1] + 1)]
 
 
 @torch.library.custom_op("flatout::index", mutates_args=())
@@ -172,7 +181,7 @@ def _gather_op(source: Tensor, dims: list[int], indices: list[Tensor], validate:
 
 @_gather_op.register_fake
 def _(source: Tensor, dims: list[int], indices: list[Tensor], validate: bool) -> Tensor:
-    return source.new_empty(torch.ops.aten.index(source, _spread(dims, indices)).shape)
+    return source.new_empty(torch.ops.aten.index(source, reference.spread(dims, indices)).shape)
 
 
 class _Gather(torch.autograd.Function):
@@ -186,17 +195,9 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        """torch's scatter would kill the context on a bad index, so those go to a spare slot."""
-        shape, indices = list(ctx.shape), []
-        for dim, each in zip(ctx.dims, ctx.saved_tensors, strict=True):
-            size = shape[dim]
-            shape[dim] += 1
-            wrapped = torch.where(each < 0, each + size, each)
-            indices.append(torch.where((wrapped < 0) | (wrapped >= size), size, wrapped))
-        sums = torch.ops.aten.index_put_(
-            grad.new_zeros(shape), _spread(ctx.dims, indices), grad, True
-        )
-        return sums[tuple(slice(size) for size in ctx.shape)], None, None, *[None] * len(indices)
+        indices = ctx.saved_tensors
+        source_grad = reference.gather_backward(grad, ctx.shape, ctx.dims, indices)
+        return source_grad, None, None, *[None] * len(indices)
 
 
 def _replacement(source: Tensor, indices: list[Tensor | None]) -> Tensor | None:

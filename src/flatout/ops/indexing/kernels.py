@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from flatout.ops.addressing import Axis, inside, offsets, widened
+from flatout.ops.tiles import Axis, inside, offsets, widened
 from flatout.runtime.coalescing import load, store
 from flatout.runtime.kernel_helpers import report_bad_index
 

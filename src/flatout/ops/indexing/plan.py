@@ -6,9 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from flatout.ops.addressing import axis
-from flatout.ops.indexing.bounds import check_extremes, check_values
 from flatout.ops.indexing.kernels import gather_kernel
+from flatout.ops.indexing.reference import check_extremes, check_values
 from flatout.ops.layout import (
     Dim,
     Layout,
@@ -20,6 +19,7 @@ from flatout.ops.layout import (
     merged,
     needs_wide_offsets,
 )
+from flatout.ops.tiles import axis
 from flatout.runtime.faults import fault_log, register_sites
 from flatout.runtime.integers import ceil_div, next_power_of_2
 from flatout.runtime.launch import Launch

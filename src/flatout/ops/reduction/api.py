@@ -1,4 +1,8 @@
-"""The public reductions. Their gradients are torch's own."""
+"""The public reductions. Their gradients are torch's own.
+
+A launch costs the host a little more than an eager op, so under the `auto` backend a kernel runs
+only where eager would keep the card busy for longer. `flatout bench ops` measures both sides.
+"""
 
 import functools
 import operator
@@ -7,32 +11,35 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from flatout.ops.elementwise.api import maximum, minimum
-from flatout.ops.execution import execute, fresh_results
 from flatout.ops.layout import Description, Layout, describe
 from flatout.ops.routing import (
     KERNEL_DTYPES,
-    PLANS_KEPT,
-    Beneath,
+    KernelMode,
     Replacements,
-    hand_over,
+    fall_back,
     needs_grad,
     plain_dim,
+    recall,
+    remember,
 )
-from flatout.ops.rule import FEWEST_REDUCED, eager_sums_well
-from flatout.ops.shortcuts import recall, remember
 from flatout.runtime.backend import current_backend, use_kernel
-from flatout.runtime.dispatch import PLAIN_TYPES, is_ordinary
+from flatout.runtime.cache import cached
+from flatout.runtime.checks import KERNEL_FLOATS
+from flatout.runtime.dispatch import PLAIN_TYPES, is_dense, is_ordinary
 from flatout.runtime.faults import raise_pending_fault
+from flatout.runtime.private import is_autocasting
 
 if TYPE_CHECKING:
     from flatout.ops.reduction.plan import ReductionPlan
 
 Dims = int | list[int] | tuple[int, ...] | None
 _FINDERS = ("max", "min")
+_FEWEST_ELEMENTS = 2**18  # Below this, eager is done before a launch returns, whatever the layout.
+_FEWEST_SUMMED_IN_TWO_LAUNCHES = 2**23
+_LONGEST_SUMMED_IN_ONE_LAUNCH = 2048
 
 
 def sum(
@@ -43,7 +50,16 @@ def sum(
     dtype: torch.dtype | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """The sum over `dim`, by default all dimensions, as `torch.sum`."""
+    """The sum over some dimensions, as `torch.sum`. Half precision accumulates in fp32.
+
+    Args:
+        input: A tensor of any shape and layout.
+        dim: One dimension or several, and by default all.
+        keepdim: Whether those stay in the result, with size 1.
+        dtype: What `input` is cast to first, and the result's. By default that of `input`, or
+            int64 for integers and bool.
+        out: Where to write the result.
+    """
     raise_pending_fault()
     if dtype is None and out is None and _suits_eager("sum", input, dim):
         return torch.sum(input, dim, keepdim)
@@ -58,7 +74,10 @@ def mean(
     dtype: torch.dtype | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """The mean over `dim`, by default all dimensions, as `torch.mean`."""
+    """The mean over some dimensions, as `torch.mean`.
+
+    The arguments are those of `sum`. `dtype`, or without one `input`, must be floating-point.
+    """
     raise_pending_fault()
     if dtype is None and out is None and _suits_eager("mean", input, dim):
         return torch.mean(input, dim, keepdim)
@@ -68,9 +87,18 @@ def mean(
 def max(
     input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False, *, out: Any = None
 ) -> Any:
-    """Maxima along `dim` and their indices, as `torch.max`. The first tie or NaN wins.
+    """Maxima along a dimension and their indices, as `torch.max`. The first tie or NaN wins.
 
-    As in torch, with no `dim` this is the largest value alone, and with a tensor it is `maximum`.
+    Args:
+        input: A tensor of any shape and layout.
+        dim: The dimension to reduce. As in torch, None gives the largest value alone, and a tensor
+            makes this `maximum`.
+        keepdim: Whether `dim` stays in the results, with size 1.
+        out: Where to write the result: with an integer `dim`, a pair of tensors.
+
+    Returns:
+        With an integer `dim`, the named pair of `values`, in the dtype of `input`, and int64
+            `indices`. Otherwise one tensor.
     """
     return _find("max", input, dim, keepdim, out)
 
@@ -78,9 +106,9 @@ def max(
 def min(
     input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False, *, out: Any = None
 ) -> Any:
-    """Minima along `dim` and their indices, as `torch.min`. The first tie or NaN wins.
+    """Minima along a dimension and their indices, as `torch.min`. The first tie or NaN wins.
 
-    As in torch, with no `dim` this is the smallest value alone, and with a tensor it is `minimum`.
+    The arguments and results are those of `max`, and a tensor for `dim` makes this `minimum`.
     """
     return _find("min", input, dim, keepdim, out)
 
@@ -99,10 +127,34 @@ def _suits_eager(name: str, input: Tensor, dim: Dims, dtype: torch.dtype | None 
     return is_dynamo_compiling() or (
         type(input) in PLAIN_TYPES
         and (
-            input.numel() < FEWEST_REDUCED
-            or (name not in _FINDERS and eager_sums_well(input, dim, dtype))
+            input.numel() < _FEWEST_ELEMENTS
+            or (name not in _FINDERS and _eager_sums_well(input, dim, dtype))
         )
         and current_backend() != "triton"
+    )
+
+
+def _eager_sums_well(input: Tensor, dim: object, dtype: torch.dtype | None) -> bool:
+    """Eager is at the limit on one dense run of floats, and quick on any middling sum.
+
+    One launch is as quick, unless autograd or autocast adds a detour through Python, and it spares
+    eager's scratch of up to twice the input.
+    """
+    if input.numel() < _FEWEST_SUMMED_IN_TWO_LAUNCHES:
+        return not (
+            type(dim) is int
+            and input.is_cuda
+            and not input.is_nested
+            and input.size(dim) <= _LONGEST_SUMMED_IN_ONE_LAUNCH
+            and input.dtype in KERNEL_FLOATS
+            and not (input.requires_grad or is_autocasting())
+        )
+    return (
+        (dim is None or input.ndim == 1)
+        and dtype is None
+        and is_dense(input)
+        and input.is_contiguous()
+        and input.is_floating_point()
     )
 
 
@@ -110,7 +162,7 @@ def _reduce(
     name: str, input: Tensor, dim: Dims, keepdim: bool, dtype: torch.dtype | None, out: Any
 ) -> Any:
     if out is None and not is_dynamo_compiling():
-        call = (name, dim if type(dim) is int else repr(dim), keepdim, type(keepdim), dtype)
+        call: Any = (name, dim if type(dim) is int else repr(dim), keepdim, type(keepdim), dtype)
         result = recall(call, input)
         if result is not None:
             return result
@@ -118,24 +170,24 @@ def _reduce(
     function, gives_pair = getattr(torch, name), name in _FINDERS and dim is not None
     args = (input,) if name in _FINDERS and dim is None else (input, dim, keepdim)
     options = {} if dtype is None else {"dtype": dtype}
-    is_handed_over = is_compiling() or _suits_eager(name, input, dim, dtype)
-    if is_handed_over or not (is_ordinary(input) and use_kernel(input)):
-        return hand_over(function, *args, out=out, **options)
-    if needs_grad(input) or _is_any_autocast_enabled():
+    falls_back = is_compiling() or _suits_eager(name, input, dim, dtype)
+    if falls_back or not (is_ordinary(input) and use_kernel(input)):
+        return fall_back(function, *args, out=out, **options)
+    if needs_grad(input) or is_autocasting():
         if out is not None:
-            return hand_over(function, *args, out=out, **options)
-        with Beneath(REPLACEMENTS):
+            return fall_back(function, *args, out=out, **options)
+        with KernelMode(REPLACEMENTS):
             return function(*args, **options)
 
     plan = _planned(name, input, dim, keepdim, dtype)
     if plan and out is None:
-        return remember(call, fresh_results(plan, _packager(name, dim)), input)
+        return remember(call, plan.as_function(_packager(name, dim)), input)
     if plan:
-        spare = name in _FINDERS and not gives_pair
-        outs = (out, input.new_empty((), dtype=torch.int64)) if spare else out
-        if results := execute(plan, (input,), outs):
+        drops_indices = name in _FINDERS and not gives_pair
+        outs = (out, input.new_empty((), dtype=torch.int64)) if drops_indices else out
+        if results := plan.execute((input,), outs):
             return getattr(torch.return_types, name)(results) if gives_pair else results[0]
-    return hand_over(function, *args, out=out, **options)
+    return fall_back(function, *args, out=out, **options)
 
 
 def _packager(name: str, dim: Dims) -> Callable[..., Any] | None:
@@ -154,7 +206,7 @@ def _planned(
     return _plan(name, describe(input), dims, keepdim, dtype)
 
 
-@functools.lru_cache(maxsize=PLANS_KEPT)
+@cached
 def _plan(
     name: str,
     description: Description,
@@ -191,7 +243,7 @@ def _replacement(
     if _suits_eager(name, input, dim or None, dtype) or not use_kernel(input):
         return None
     plan = _planned(name, input, dim, keepdim, dtype)
-    return plan and fresh_results(plan, _packager(name, dim))(input)
+    return plan and plan.as_function(_packager(name, dim))(input)
 
 
 REPLACEMENTS: Replacements = {

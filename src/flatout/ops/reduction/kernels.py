@@ -9,9 +9,21 @@ items, so that tracking indices adds almost nothing to the walk.
 import triton
 import triton.language as tl
 
-from flatout.ops.addressing import VECTOR, Axis, inside, offsets, widened
-from flatout.ops.tiles import GROUP, ITEM, LANE, along, fold
-from flatout.ops.values import ranks, rounded_to, to_arithmetic
+from flatout.ops.tiles import (
+    GROUP,
+    ITEM,
+    LANE,
+    VECTOR,
+    Axis,
+    arange_along,
+    fold,
+    inside,
+    offsets,
+    ranks,
+    rounded_to,
+    to_arithmetic,
+    widened,
+)
 from flatout.runtime.coalescing import load
 from flatout.runtime.kernel_helpers import narrow
 
@@ -33,21 +45,21 @@ def reduce_kernel(
     ITEMS: tl.constexpr,
     LANES: tl.constexpr,
     STAGES: tl.constexpr,
-    RAGGED: tl.constexpr,
+    UNALIGNED: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
     """Write the "sum", "max" or "min" of each span to a row of the target.
 
     If there are several spans a second launch reduces those rows, and takes the indices that go
-    with them from `source_indices_ptr`. `RAGGED` is for unaligned contiguous rows.
+    with them from `source_indices_ptr`. `UNALIGNED` is for contiguous rows at odd offsets.
     """
     STEPS: tl.constexpr = GROUPS * ITEMS
     FASTEST: tl.constexpr = GROUP if steps.leads[0] else LANE
     program = widened(tl.program_id(0), WIDE)
-    span, lane = program // lane_blocks, program % lane_blocks * LANES + along(LANES, LANE)
-    group, item = widened(along(GROUPS, GROUP) * ITEMS, WIDE), along(ITEMS, ITEM)
+    span, lane = program // lane_blocks, program % lane_blocks * LANES + arange_along(LANES, LANE)
+    group, item = widened(arange_along(GROUPS, GROUP) * ITEMS, WIDE), arange_along(ITEMS, ITEM)
     rows, lead, in_lanes = offsets(lanes, lane, 0), 0, inside(lanes, lane)
-    if RAGGED:  # Each row starts early, at an aligned address, so that loads can be wide.
+    if UNALIGNED:  # Each row starts early, at an aligned address, so that loads can be wide.
         rows, lead = rows // VECTOR * VECTOR, rows % VECTOR
     begin = span * (span_steps // STEPS) * STEPS
 
@@ -57,7 +69,7 @@ def reduce_kernel(
     for start in tl.range(begin, begin + span_steps, STEPS, num_stages=STAGES):
         slots = start + group + item
         pointers = source_ptr + rows + offsets(steps, slots, 0)
-        if not RAGGED:
+        if not UNALIGNED:
             mask = in_lanes & inside(steps, slots)
             values = _fold_items(pointers, mask, neutral, READ_AS, FIND, FASTEST)
         elif start > 0 and start + STEPS <= steps.length:

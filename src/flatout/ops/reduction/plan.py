@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from flatout.ops.addressing import VECTOR, axis
 from flatout.ops.layout import (
     Dim,
     Layout,
@@ -15,11 +14,12 @@ from flatout.ops.layout import (
     dims_of,
     merged,
     needs_wide_offsets,
-    pace,
     stages_that_fit,
+    stride_key,
 )
 from flatout.ops.reduction.kernels import reduce_kernel
-from flatout.ops.values import triton_dtype
+from flatout.ops.routing import Plan
+from flatout.ops.tiles import VECTOR, axis, triton_dtype
 from flatout.runtime.device import device_facts
 from flatout.runtime.integers import ceil_div, next_power_of_2, round_up
 from flatout.runtime.launch import Launch
@@ -41,17 +41,17 @@ def choose_tiling(steps: list[Dim], lanes: list[Dim], source: Layout) -> Tiling:
     length, lane_count = next_power_of_2(count(steps)), count(lanes)
     itemsize = min(max(source.dtype.itemsize, 2), 4)
     stages = 1
-    if not lanes or (steps and pace(steps[-1]) < pace(lanes[-1])):
+    if not lanes or (steps and stride_key(steps[-1]) < stride_key(lanes[-1])):
         warps = 2 if lane_count >= 16 * multiprocessors else 4
         tile = warps * 2048 // itemsize
         depth = min(length, tile)
         width = min(tile // depth, next_power_of_2(lane_count))
-        items = min(16 // itemsize, depth) if steps and pace(steps[-1]) == 1 else 1
+        items = min(16 // itemsize, depth) if steps and stride_key(steps[-1]) == 1 else 1
         wanted = 8 * multiprocessors
     else:
         strides = (stride for dim in (*lanes[:-1], *steps) for stride in dim.strides[:1])
         is_aligned = (
-            pace(lanes[-1]) == 1 and math.gcd(lanes[-1].size, *strides) * itemsize % 16 == 0
+            stride_key(lanes[-1]) == 1 and math.gcd(lanes[-1].size, *strides) * itemsize % 16 == 0
         )
         tile, warps = (32768 // max(source.dtype.itemsize, 2), 8) if is_aligned else (8192, 16)
         width = min(max(128 // itemsize, tile // length), next_power_of_2(lane_count), 1024)
@@ -67,7 +67,7 @@ def choose_tiling(steps: list[Dim], lanes: list[Dim], source: Layout) -> Tiling:
     return Tiling(depth // items, items, width, warps, stages, spans)
 
 
-class ReductionPlan:
+class ReductionPlan(Plan):
     """A "sum", "mean", "max" or "min" over some dimensions of one layout."""
 
     def __init__(
@@ -80,28 +80,27 @@ class ReductionPlan:
             Dim(each.size, (each.strides[0], 0)) for d, each in enumerate(all_dims) if d in dims
         )
         others = (each for d, each in enumerate(all_dims) if d not in dims)
-        self.steps = merged(sorted(reduced, key=pace, reverse=True))
-        self.lanes = merged(sorted(others, key=pace, reverse=True))
+        steps = merged(sorted(reduced, key=stride_key, reverse=True))
+        lanes = merged(sorted(others, key=stride_key, reverse=True))
 
         find = "sum" if name == "mean" else name
         shape = kept if keepdim else [size for d, size in enumerate(kept) if d not in dims]
         dtypes = [dtype] if find == "sum" else [dtype, torch.int64]
-        self.results = [dense(shape, each, source.device) for each in dtypes]
-        self.allocators = [result.allocator() for result in self.results]
+        super().__init__(*(dense(shape, each, source.device) for each in dtypes))
 
-        divisor = float(count(self.steps)) if name == "mean" else None
-        tiling = choose_tiling(self.steps, self.lanes, source)
-        self._launch, spans = _stage(find, self.steps, self.lanes, tiling, dtype, divisor)
+        divisor = float(count(steps)) if name == "mean" else None
+        tiling = choose_tiling(steps, lanes, source)
+        self._launch, spans = _launch_over_spans(find, steps, lanes, tiling, dtype, divisor)
         self._finish: Launch | None = None
         if spans > 1:
             if find == "sum":
                 dtypes = [torch.float32 if dtype.is_floating_point else torch.int64]
-            lane_count = count(self.lanes)
+            lane_count = count(lanes)
             partials = [dense((spans, lane_count), each, source.device) for each in dtypes]
             self._partial_allocators = [partial.allocator() for partial in partials]
             steps, lanes = [Dim(spans, (lane_count, 0))], merged([Dim(lane_count, (1, 1))])
             tiling = choose_tiling(steps, lanes, partials[0])._replace(spans=1)
-            self._finish, _ = _stage(find, steps, lanes, tiling, dtypes[0], divisor)
+            self._finish, _ = _launch_over_spans(find, steps, lanes, tiling, dtypes[0], divisor)
 
     def run(self, source: Tensor, target: Tensor, indices: Tensor | None = None) -> None:
         if self._finish is None:
@@ -113,7 +112,7 @@ class ReductionPlan:
         self._finish.run((partials, target, indices, partial_indices))
 
 
-def _stage(
+def _launch_over_spans(
     find: str,
     steps: list[Dim],
     lanes: list[Dim],
@@ -123,14 +122,14 @@ def _stage(
 ) -> tuple[Launch, int]:
     """A launch, and the number of spans whose results it leaves."""
     stride = tiling.groups * tiling.items
-    ragged = (
+    unaligned = (
         len(steps) == 1
         and steps[0].strides[0] == 1
         and steps[0].size >= 2 * stride
         and any(each % 4 for each in (steps[0].size, *(dim.strides[0] for dim in lanes)))
         and stride >= VECTOR.value
     )
-    slots = count(steps) + (VECTOR.value - 1 if ragged and lanes else 0)
+    slots = count(steps) + (VECTOR.value - 1 if unaligned and lanes else 0)
     span_steps = round_up(ceil_div(slots, tiling.spans), stride)
     spans, lane_blocks = ceil_div(slots, span_steps), ceil_div(count(lanes), tiling.lanes)
     launch = Launch(
@@ -147,7 +146,7 @@ def _stage(
         ITEMS=tiling.items,
         LANES=tiling.lanes,
         STAGES=tiling.stages,
-        RAGGED=ragged,
+        UNALIGNED=unaligned,
         WIDE=needs_wide_offsets([*lanes, *steps]),
         num_warps=tiling.warps,
     )

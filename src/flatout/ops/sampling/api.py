@@ -1,29 +1,29 @@
 """The public `grid_sample`, with its autograd and `torch.compile` support."""
 
-import functools
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from flatout.ops.layout import Description, Layout, describe
 from flatout.ops.routing import (
-    PLANS_KEPT,
     Replacements,
     backend_to_save,
-    hand_over,
+    fall_back,
     is_traceable,
+    recall,
+    remember,
     saved_backend,
 )
 from flatout.ops.sampling import reference
 from flatout.ops.sampling.reference import MODES, PADDINGS, Options
-from flatout.ops.shortcuts import recall, remember
 from flatout.runtime.backend import use_kernel
+from flatout.runtime.cache import cached
 from flatout.runtime.checks import FLOATS, check_choice
 from flatout.runtime.dispatch import is_ordinary
 from flatout.runtime.faults import raise_pending_fault
+from flatout.runtime.private import is_autocasting
 
 if TYPE_CHECKING:
     from flatout.ops.sampling.plan import SampleBackwardPlan, SamplePlan
@@ -36,11 +36,27 @@ def grid_sample(
     padding_mode: str = "zeros",
     align_corners: bool | None = None,
 ) -> Tensor:
-    """Sample images [N, C, H, W] at a grid [N, H', W', 2], as `torch.nn.functional.grid_sample`.
+    """Sample images at the points of a grid, as `torch.nn.functional.grid_sample`.
 
-    Coordinates and weights are computed in fp32 whatever the dtype. `align_corners=None` means
-    False. A coordinate that is NaN counts as −∞. An infinite one lies outside the image, or with
-    reflection at its first edge, and gets no gradient.
+    Coordinates and weights are computed in fp32, whatever the dtype. A coordinate that is NaN
+    counts as −∞, and one past ±2²⁰ as infinite. Such a point gives 0 with `"zeros"` padding, the
+    edge on its side with `"border"` and the first edge with `"reflection"`, and the coordinate gets
+    no gradient.
+
+    The gradient of `input` is summed with atomics, so in torch's deterministic mode that backward
+    pass raises, as torch's does.
+
+    Args:
+        input: Floating-point images [N, C, H, W], in any layout. 5-D volumes go to torch.
+        grid: Points [N, H', W', 2] of the same dtype. Each is (x, y), from −1 at the left or top of
+            the image to 1 at its right or bottom.
+        mode: `"bilinear"`, `"nearest"` or `"bicubic"`.
+        padding_mode: What lies outside the image: `"zeros"`, `"border"` or `"reflection"`.
+        align_corners: Whether ±1 are the centres of the outer pixels, and not their outer edges.
+            None means False, without torch's warning.
+
+    Returns:
+        Contiguous samples [N, C, H', W'], in the dtype of `input`.
     """
     raise_pending_fault()
     options = (mode, padding_mode, bool(align_corners))
@@ -57,7 +73,7 @@ def grid_sample(
             if _is_covered(describe(input), describe(grid)):
                 return _Sample.apply(input, grid, *options)
     elif is_ordinary(input) and is_ordinary(grid):
-        if _is_any_autocast_enabled():
+        if is_autocasting():
             input, grid = _autocast(input, grid)
         plan = use_kernel(input) and _plan(describe(input), describe(grid), options)
         if not plan:
@@ -67,7 +83,7 @@ def grid_sample(
             return _Sample.apply(input, grid, *options)
         else:
             return remember(options, plan, input, grid)
-    return hand_over(torch.nn.functional.grid_sample, input, grid, *options)
+    return fall_back(torch.nn.functional.grid_sample, input, grid, *options)
 
 
 def _autocast(image: Tensor, grid: Tensor) -> tuple[Tensor, Tensor]:
@@ -81,7 +97,7 @@ def _autocast(image: Tensor, grid: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _is_covered(image: Description, grid: Description) -> bool:
-    """Whether this is a valid 2-D problem with something in it."""
+    """Whether this is a valid 2-D call with something in it."""
     (image_shape, _, dtype, device), (grid_shape, _, grid_dtype, grid_device) = image, grid
     return (
         len(image_shape) == len(grid_shape) == 4
@@ -92,7 +108,7 @@ def _is_covered(image: Description, grid: Description) -> bool:
     )
 
 
-@functools.lru_cache(maxsize=PLANS_KEPT)
+@cached
 def _plan(image: Description, grid: Description, options: Options) -> "SamplePlan | None":
     if not _is_covered(image, grid):
         return None
@@ -102,7 +118,7 @@ def _plan(image: Description, grid: Description, options: Options) -> "SamplePla
     return SamplePlan(Layout(*image), Layout(*grid), options)
 
 
-@functools.lru_cache(maxsize=PLANS_KEPT)
+@cached
 def _backward_plan(options: Options, *descriptions: Description) -> "SampleBackwardPlan":
     from flatout.ops.sampling.plan import SampleBackwardPlan
 

@@ -1,4 +1,4 @@
-"""The kernels behind 2-D `grid_sample`.
+"""The kernels behind 2-D `grid_sample` and its gradients.
 
 Scattered reads of an image stored channel by channel use 4 bytes of each 32-byte sector. So the
 image is first repacked with a pixel's channels side by side, unless the grid is smooth enough to
@@ -8,12 +8,12 @@ read it well as it is. That is judged on the device, so that the host never wait
 import triton
 import triton.language as tl
 
-from flatout.ops.addressing import Axis, inside, offsets, widened
 from flatout.ops.sampling.geometry import (
+    CHANNEL,
     IMAGE,
     PACKED,
     SAMPLES,
-    SPOT,
+    SPATIAL,
     Geometry,
     Method,
     locate,
@@ -22,7 +22,8 @@ from flatout.ops.sampling.geometry import (
     taps_at,
     tile_of,
 )
-from flatout.runtime.coalescing import load, store
+from flatout.ops.tiles import Axis, inside, offsets, widened
+from flatout.runtime.coalescing import arranged, load, store
 from flatout.runtime.kernel_helpers import narrow
 
 # Up to this many channels, a thread takes a point and reads its planes one after another.
@@ -56,10 +57,10 @@ def repack_kernel(
         mask = inside(pixels, pixel) & inside(geometry.channels, channel)
         source = plane_offsets(geometry, batch, channel, SOURCE) + offsets(pixels, pixel, SOURCE)
         target = plane_offsets(geometry, batch, channel, TARGET) + offsets(pixels, pixel, TARGET)
-        values = load(source_ptr + source, mask, SPOT, EVICTION="evict_first")
+        values = load(source_ptr + source, mask, SPATIAL, EVICTION="evict_first")
         if values.dtype != target_ptr.dtype.element_ty:
             values = narrow(values, target_ptr.dtype.element_ty)
-        store(target_ptr + target, values, mask, SPOT)
+        store(target_ptr + target, values, mask, SPATIAL)
     elif program % (pixel_blocks * channel_blocks) == 0:
         mark = narrow(tl.full((), float("nan"), tl.float32), target_ptr.dtype.element_ty)
         tl.store(target_ptr + offsets(geometry.batch, batch, TARGET), mark)
@@ -194,7 +195,9 @@ def _blend(
         for column in tl.static_range(len(columns[0])):
             y, x = rows[0][row], columns[0][column]
             tap, hit = locate(geometry, batch, channel, y, x, mask, SOURCE)
-            line += load(source_ptr + tap, hit, SPOT, OTHER=0).to(tl.float32) * columns[1][column]
+            line += (
+                load(source_ptr + tap, hit, SPATIAL, OTHER=0).to(tl.float32) * columns[1][column]
+            )
         total += line * rows[1][row]
     return total
 
@@ -215,7 +218,7 @@ def _blend_in_pairs(
     for row in tl.static_range(2):
         y, x = rows[0][row], columns[0][0] + side
         tap, hit = locate(geometry, batch, channel, y, x, mask, IMAGE)
-        sides += load(image_ptr + tap, hit, SPOT, OTHER=0).to(tl.float32) * rows[1][row]
+        sides += load(image_ptr + tap, hit, SPATIAL, OTHER=0).to(tl.float32) * rows[1][row]
     return tl.sum(sides * tl.where(side == 0, columns[1][0], columns[1][1]), 1, keep_dims=True)
 
 
@@ -229,4 +232,59 @@ def _store(
     if len(at.shape) == 3:  # A planar tile, which must not be widened.
         at = tl.multiple_of(at, [1, 1, 1])
     samples = narrow(total, samples_ptr.dtype.element_ty)
-    store(samples_ptr + at, samples, mask, SPOT, "evict_first")
+    store(samples_ptr + at, samples, mask, SPATIAL, "evict_first")
+
+
+@triton.jit(do_not_specialize=["point_blocks"])
+def sample_backward_kernel(
+    grid_ptr: tl.tensor,
+    image_ptr: tl.tensor,
+    samples_grad_ptr: tl.tensor,
+    packed_grad_ptr: tl.tensor,
+    grid_grad_ptr: tl.tensor,
+    geometry: Geometry,
+    method: Method,
+    point_blocks: tl.tensor,
+    POINTS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    READ_AS: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    """Add to a channels-last fp32 gradient of the image, and write the contiguous one of the grid.
+
+    Either may be None. The image has the strides of `READ_AS`, which is `IMAGE` or `PACKED`.
+    """
+    batch, point, lanes = tile_of(tl.program_id(0), point_blocks, 1, POINTS, CHANNELS, WIDE)
+    rows, columns = taps_at(grid_ptr, geometry, method, batch, point)
+    in_points = inside(geometry.points, point)
+    by_x, by_y = tl.zeros((POINTS, CHANNELS), tl.float32), tl.zeros((POINTS, CHANNELS), tl.float32)
+    for first in range(0, geometry.channels.length, CHANNELS):
+        channel = first + lanes
+        mask = in_points & inside(geometry.channels, channel)
+        at = plane_offsets(geometry, batch, channel, SAMPLES)
+        at += offsets(geometry.points, point, SAMPLES)
+        at = tl.max_contiguous(at, [1, 1])  # So that threads lie across channels, as for the taps.
+        grad = load(samples_grad_ptr + at, mask, CHANNEL, OTHER=0).to(tl.float32)
+        for row in tl.static_range(len(rows[0])):
+            for column in tl.static_range(len(columns[0])):
+                y, x = rows[0][row], columns[0][column]
+                if packed_grad_ptr is not None:
+                    tap, hit = locate(geometry, batch, channel, y, x, mask, PACKED)
+                    share = grad * (rows[1][row] * columns[1][column])
+                    _add(packed_grad_ptr + tap, share, hit)
+                if grid_grad_ptr is not None and method.mode != "nearest":
+                    tap, hit = locate(geometry, batch, channel, y, x, mask, READ_AS)
+                    pull = grad * load(image_ptr + tap, hit, CHANNEL, OTHER=0).to(tl.float32)
+                    by_x += pull * (rows[1][row] * columns[2][column])
+                    by_y += pull * (rows[2][row] * columns[1][column])
+    if grid_grad_ptr is not None:
+        dtype: tl.constexpr = grid_grad_ptr.dtype.element_ty
+        pair_ptr = grid_grad_ptr + (batch * geometry.points.length + point) * 2
+        tl.store(pair_ptr, narrow(tl.sum(by_x, 1, keep_dims=True), dtype), in_points)
+        tl.store(pair_ptr + 1, narrow(tl.sum(by_y, 1, keep_dims=True), dtype), in_points)
+
+
+@triton.jit
+def _add(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    pointers, mask = arranged(pointers, CHANNEL), arranged(mask, CHANNEL)
+    tl.atomic_add(pointers, arranged(values, CHANNEL), mask, sem="relaxed")

@@ -6,7 +6,6 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from flatout.ops.addressing import axis
 from flatout.ops.layout import (
     Dim,
     Layout,
@@ -16,9 +15,9 @@ from flatout.ops.layout import (
     needs_wide_offsets,
 )
 from flatout.ops.sampling import kernels
-from flatout.ops.sampling.backward import sample_backward_kernel
 from flatout.ops.sampling.geometry import IMAGE, PACKED, Geometry, Method
 from flatout.ops.sampling.reference import Options
+from flatout.ops.tiles import axis
 from flatout.runtime.integers import ceil_div, next_power_of_2
 from flatout.runtime.launch import Launch
 
@@ -61,8 +60,8 @@ def choose_tiling(image: Layout, points: int, mode: str) -> Tiling:
     return Tiling(repacks, 128, min(next_power_of_2(channels), few), 2, by_plane=True, pairs=pairs)
 
 
-class _Problem:
-    """What the forward and backward plans share."""
+class _Operands:
+    """The sizes and axes of an image, a grid and its samples, for both plans."""
 
     def __init__(self, image: Layout, grid: Layout, samples: Layout, options: Options) -> None:
         self.packed = dense(image.shape, image.dtype, image.device, _CHANNELS_LAST)
@@ -107,18 +106,18 @@ class _Problem:
 class SamplePlan:
     def __init__(self, image: Layout, grid: Layout, options: Options) -> None:
         samples = dense((*image.shape[:2], *grid.shape[1:3]), image.dtype, image.device)
-        problem = _Problem(image, grid, samples, options)
-        tiling = choose_tiling(image, problem.points, options[0])
-        point_blocks = ceil_div(problem.points, tiling.points)
-        channel_blocks = ceil_div(problem.channels, tiling.channels)
+        operands = _Operands(image, grid, samples, options)
+        tiling = choose_tiling(image, operands.points, options[0])
+        point_blocks = ceil_div(operands.points, tiling.points)
+        channel_blocks = ceil_div(operands.channels, tiling.channels)
         self._repacks = tiling.repacks
-        self._allocate, self._allocate_packed = samples.allocator(), problem.packed.allocator()
-        self._repack = problem.repack(IMAGE, PACKED)
+        self._allocate, self._allocate_packed = samples.allocator(), operands.packed.allocator()
+        self._repack = operands.repack(IMAGE, PACKED)
         self._sample = Launch(
             kernels.sample_kernel,
-            (problem.batch * point_blocks * channel_blocks,),
-            geometry=problem.geometry,
-            method=problem.method,
+            (operands.batch * point_blocks * channel_blocks,),
+            geometry=operands.geometry,
+            method=operands.method,
             point_blocks=point_blocks,
             channel_blocks=channel_blocks,
             POINTS=tiling.points,
@@ -126,7 +125,7 @@ class SamplePlan:
             PARTS=tiling.parts,
             BY_PLANE=tiling.by_plane,
             PAIRS=tiling.pairs,
-            WIDE=problem.wide,
+            WIDE=operands.wide,
         )
 
     def __call__(self, image: Tensor, grid: Tensor) -> Tensor:
@@ -141,27 +140,27 @@ class SamplePlan:
 
 class SampleBackwardPlan:
     def __init__(self, grad: Layout, image: Layout, grid: Layout, options: Options) -> None:
-        problem = _Problem(image, grid, grad, options)
-        self._repacks = pays_to_repack(image, problem.points, options[0])
-        self._repack = problem.repack(IMAGE, PACKED)
+        operands = _Operands(image, grid, grad, options)
+        self._repacks = pays_to_repack(image, operands.points, options[0])
+        self._repack = operands.repack(IMAGE, PACKED)
         result = dense(image.shape, image.dtype, image.device)
-        self._unpack = _Problem(result, grid, grad, options).repack(PACKED, IMAGE)
+        self._unpack = _Operands(result, grid, grad, options).repack(PACKED, IMAGE)
         self._allocate = result.allocator()
-        self._allocate_sums = problem.packed._replace(dtype=torch.float32).allocator()
-        tile_channels = min(next_power_of_2(problem.channels), 16)
+        self._allocate_sums = operands.packed._replace(dtype=torch.float32).allocator()
+        tile_channels = min(next_power_of_2(operands.channels), 16)
         # As in `sample_kernel`, fewer points than threads let each work out its own taps.
         tile_points = min(512 // tile_channels, 128 if tile_channels == 1 else 64)
-        point_blocks = ceil_div(problem.points, tile_points)
+        point_blocks = ceil_div(operands.points, tile_points)
         self._scatter = Launch(
-            sample_backward_kernel,
-            (problem.batch * point_blocks,),
-            geometry=problem.geometry,
-            method=problem.method,
+            kernels.sample_backward_kernel,
+            (operands.batch * point_blocks,),
+            geometry=operands.geometry,
+            method=operands.method,
             point_blocks=point_blocks,
             POINTS=tile_points,
             CHANNELS=tile_channels,
             READ_AS=(PACKED if self._repacks else IMAGE).value,
-            WIDE=problem.wide,
+            WIDE=operands.wide,
         )
 
     def __call__(

@@ -1,4 +1,4 @@
-"""`grid_sample` in plain PyTorch: torch's own, in at least fp32, with wild coordinates tamed."""
+"""`grid_sample` in plain PyTorch: torch's own, in at least fp32, with coordinates made finite."""
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ Options = tuple[str, str, bool]  # mode, padding_mode and align_corners
 
 
 def sample(image: Tensor, grid: Tensor, options: Options) -> Tensor:
-    samples = torch.grid_sampler_2d(_widened(image), _tamed(grid, options), *_numbered(options))
+    samples = torch.grid_sampler_2d(_widened(image), _finite(grid, options), *_numbered(options))
     return samples.to(image.dtype)
 
 
@@ -22,7 +22,7 @@ def sample_backward(
     grad: Tensor, image: Tensor, grid: Tensor, options: Options
 ) -> tuple[Tensor, Tensor]:
     image_grad, grid_grad = torch.ops.aten.grid_sampler_2d_backward(
-        _widened(grad), _widened(image), _tamed(grid, options), *_numbered(options), [True, True]
+        _widened(grad), _widened(image), _finite(grid, options), *_numbered(options), [True, True]
     )
     grid_grad = torch.where(_widened(grid).abs() < FAR, grid_grad, 0)
     return image_grad.to(image.dtype).contiguous(), grid_grad.to(grid.dtype).contiguous()
@@ -32,7 +32,7 @@ def _widened(tensor: Tensor) -> Tensor:
     return tensor.to(working_dtype(tensor.dtype))
 
 
-def _tamed(grid: Tensor, options: Options) -> Tensor:
+def _finite(grid: Tensor, options: Options) -> Tensor:
     grid = _widened(grid)
     stand_in = -1.0 if options[1] == "reflection" else torch.where(grid > 0, OUTSIDE, -OUTSIDE)
     return torch.where(grid.abs() < FAR, grid, stand_in)

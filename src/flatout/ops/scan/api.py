@@ -8,23 +8,23 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from flatout.ops.execution import execute
 from flatout.ops.layout import Description, Layout, describe
 from flatout.ops.routing import (
     KERNEL_DTYPES,
-    PLANS_KEPT,
     Replacements,
     backend_to_save,
-    hand_over,
+    fall_back,
     is_traceable,
     needs_grad,
     plain_dim,
+    recall,
+    remember,
     saved_backend,
 )
 from flatout.ops.scan import reference
 from flatout.ops.scan.reference import WITH_INDICES
-from flatout.ops.shortcuts import recall, remember
 from flatout.runtime.backend import current_backend, use_kernel
+from flatout.runtime.cache import cached
 from flatout.runtime.checks import wrap_dim
 from flatout.runtime.dispatch import is_ordinary
 from flatout.runtime.faults import raise_pending_fault
@@ -40,7 +40,21 @@ _PAIR_TYPES = {name: getattr(torch.return_types, name) for name in WITH_INDICES}
 def cumsum(
     input: Tensor, dim: int, *, dtype: torch.dtype | None = None, out: Tensor | None = None
 ) -> Tensor:
-    """Running sums along `dim`, as `torch.cumsum`. Half precision accumulates in fp32."""
+    """Running sums, y[i] = x[0] + … + x[i], as `torch.cumsum`.
+
+    Half precision accumulates in fp32. Terms are grouped differently from torch's, in a way that
+    depends only on the layout and the card, so results repeat bit for bit.
+
+    Args:
+        input: A tensor of any shape and layout.
+        dim: The dimension to scan.
+        dtype: What `input` is cast to first, and the result's. By default that of `input`, or
+            int64 for integers and bool.
+        out: Where to write the result. It may be `input`.
+
+    Returns:
+        A contiguous tensor of the shape of `input`.
+    """
     raise_pending_fault()
     # `_scan` starts the same way, but eager's cumsum is too quick to leave time for calling it.
     if out is None and type(dim) is int and not is_dynamo_compiling():
@@ -53,22 +67,47 @@ def cumsum(
 def cumprod(
     input: Tensor, dim: int, *, dtype: torch.dtype | None = None, out: Tensor | None = None
 ) -> Tensor:
-    """Running products along `dim`, as `torch.cumprod`. Half precision accumulates in fp32."""
+    """Running products, y[i] = x[0] · … · x[i], as `torch.cumprod`.
+
+    The arguments, result and precision are those of `cumsum`. Where a result is NaN, the gradient
+    may be NaN in other places than torch's.
+    """
     return _scan("cumprod", input, dim, dtype, out)
 
 
 def logcumsumexp(input: Tensor, dim: int, *, out: Tensor | None = None) -> Tensor:
-    """`log(cumsum(exp(input), dim))` without overflow, as `torch.logcumsumexp`."""
+    """y[i] = log(exp x[0] + … + exp x[i]) without overflow, as `torch.logcumsumexp`.
+
+    An input of −∞ is masked, and gets a gradient of 0, where torch's is NaN.
+
+    Args:
+        input: A floating-point tensor of any shape and layout. The result has its shape and dtype.
+        dim: The dimension to scan.
+        out: Where to write the result.
+    """
     return _scan("logcumsumexp", input, dim, None, out)
 
 
 def cummin(input: Tensor, dim: int, *, out: Pair | None = None) -> torch.return_types.cummin:
-    """Running minima and their indices, as `torch.cummin`. The last tie or NaN wins."""
+    """Running minima and their indices, as `torch.cummin`. The last tie or NaN wins.
+
+    Args:
+        input: A tensor of any shape and layout.
+        dim: The dimension to scan.
+        out: A pair of tensors to write the results to.
+
+    Returns:
+        The named pair of `values`, in the dtype of `input`, and int64 `indices` along `dim`. Both
+            have the shape of `input`.
+    """
     return _scan("cummin", input, dim, None, out)
 
 
 def cummax(input: Tensor, dim: int, *, out: Pair | None = None) -> torch.return_types.cummax:
-    """Running maxima and their indices, as `torch.cummax`. The last tie or NaN wins."""
+    """Running maxima and their indices, as `torch.cummax`. The last tie or NaN wins.
+
+    The arguments and results are those of `cummin`.
+    """
     return _scan("cummax", input, dim, None, out)
 
 
@@ -96,7 +135,7 @@ def _scan(name: str, input: Tensor, dim: int, dtype: torch.dtype | None, out: An
             if needs_grad(input):
                 return _packaged(name, _Scan.apply(name, input, dim, wanted, False))
             return remember((name, dim, dtype), plan.as_function(_PAIR_TYPES.get(name)), input)
-        if plan and not needs_grad(input) and (results := execute(plan, (input,), out)):
+        if plan and not needs_grad(input) and (results := plan.execute((input,), out)):
             return _packaged(name, results)
     return _by_torch(name, input, dim, dtype, out)
 
@@ -108,7 +147,7 @@ def _packaged(name: str, results: Sequence[Tensor]) -> Any:
 def _by_torch(name: str, input: Tensor, dim: int, dtype: torch.dtype | None, out: Any) -> Any:
     """torch's scan, but for its sums in half precision and its gradient of `logcumsumexp`."""
     options = {} if dtype is None else {"dtype": dtype}
-    by_torch = functools.partial(hand_over, getattr(torch, name), input, dim, out=out, **options)
+    by_torch = functools.partial(fall_back, getattr(torch, name), input, dim, out=out, **options)
     if name in WITH_INDICES or not isinstance(input, Tensor):
         return by_torch()
     if not is_compiling() and current_backend() == "triton":
@@ -135,14 +174,14 @@ def _autocast(name: str, input: Tensor, dtype: torch.dtype | None) -> torch.dtyp
     return dtype
 
 
-@functools.lru_cache(maxsize=PLANS_KEPT)
+@cached
 def _plan(
     name: str,
     description: Description,
     dim: int,
     dtype: torch.dtype | None,
     reverse: bool,
-    owns_board: bool,
+    fresh_workspace: bool,
 ) -> "ScanPlan | None":
     source = Layout(*description)
     dim = wrap_dim("dim", dim, len(source.shape))
@@ -158,7 +197,7 @@ def _plan(
 
     from flatout.ops.scan.plan import ScanPlan
 
-    return ScanPlan(name, source, dim, dtype, reverse, owns_board)
+    return ScanPlan(name, source, dim, dtype, reverse, fresh_workspace)
 
 
 def _compute(
@@ -170,10 +209,10 @@ def _compute(
     is_compiled: bool,
 ) -> list[Tensor]:
     raise_pending_fault()
-    # Inductor's CUDA graphs forbid allocations that outlive a call, as the shared board does.
+    # Inductor's CUDA graphs forbid allocations that outlive a call, as the pooled workspace does.
     takes_kernel = is_ordinary(input) and use_kernel(input)
     plan = takes_kernel and _plan(name, describe(input), dim, dtype, reverse, is_compiled)
-    return (plan and execute(plan, (input,))) or _reference(name, input, dim, dtype, reverse)
+    return (plan and plan.execute((input,))) or _reference(name, input, dim, dtype, reverse)
 
 
 def _reference(
@@ -243,7 +282,7 @@ def _torch_gradient(name: str, grad: Tensor, input: Tensor, result: Tensor, dim:
 
 
 def _replacement(name: str, input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
-    # The caller may be an Inductor graph, so here too the plan must own its board.
+    # The caller may be an Inductor graph, so here too the workspace must be a fresh one.
     plan = use_kernel(input) and _plan(name, describe(input), dim, dtype, False, True)
     return plan.as_function(tuple if name in WITH_INDICES else None)(input) if plan else None
 

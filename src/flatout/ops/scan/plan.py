@@ -1,15 +1,14 @@
-"""Launch settings for a scan, worked out once for each layout."""
+"""Tiles and launches for a scan, worked out once for each layout."""
 
 import functools
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from flatout.ops.addressing import VECTOR, axis
-from flatout.ops.execution import fresh_results
 from flatout.ops.layout import (
     Dim,
     Layout,
@@ -18,14 +17,18 @@ from flatout.ops.layout import (
     dims_of,
     merged,
     needs_wide_offsets,
+    stages_that_fit,
+    stride_key,
 )
-from flatout.ops.scan.exchange import HEADER_WORDS
-from flatout.ops.scan.kernels import scan_kernel
+from flatout.ops.routing import Plan
+from flatout.ops.scan.kernels import Operation, scan_kernel
+from flatout.ops.scan.lookback import HEADER_WORDS
 from flatout.ops.scan.reference import WITH_INDICES
-from flatout.ops.scan.states import Operation
-from flatout.ops.scan.tiling import choose_tiling
-from flatout.runtime.device import is_capturing, stream_id
-from flatout.runtime.integers import ceil_div, round_up
+from flatout.ops.tiles import VECTOR, axis
+from flatout.runtime.cache import Scratch
+from flatout.runtime.coalescing import IS_TRITON_3_6
+from flatout.runtime.device import device_facts
+from flatout.runtime.integers import ceil_div, next_power_of_2, round_up
 from flatout.runtime.launch import Launch
 
 _OPERATORS = {
@@ -36,11 +39,142 @@ _OPERATORS = {
     "cummax": ("larger", -(2**63)),
 }
 _LONGEST_PACKED = 2**31  # A packed state has 31 bits for its position.
-_SHARED_BOARD_WORDS = 2**16
+_FREE_WORKSPACE_BYTES = 2**18  # Beyond this, the look-back's workspace must be 1% of the input.
+_POOLED_WORDS = 2**16
 
 
-class ScanPlan:
-    """One kind of scan over one layout."""
+def _zeroed_workspace(device: torch.device, words: int = _POOLED_WORDS) -> Tensor:
+    return torch.zeros(words, dtype=torch.int64, device=device)
+
+
+_workspaces = Scratch(_zeroed_workspace, capacity=32)
+
+
+class Tiling(NamedTuple):
+    groups: int
+    items: int
+    lanes: int
+    warps: int
+    stages: int = 1
+    prefetch: bool = False
+    thread_lanes: int | None = None
+    span_tiles: int | None = None  # None if one program walks the whole length.
+    window: int = 1
+    eviction: str = ""
+    most_registers: int | None = None
+
+    @property
+    def holds(self) -> bool:
+        """Whether a span may wait in registers. Columns publish too much to gain by it."""
+        return self.span_tiles == 1 and self.lanes == 1
+
+    @property
+    def compiler_options(self) -> dict[str, int]:
+        if self.most_registers is None:
+            return {"num_warps": self.warps}
+        return {"num_warps": self.warps, "maxnreg": self.most_registers}
+
+
+def choose_tiling(name: str, step: Dim, lanes: list[Dim], source: Layout) -> Tiling:
+    """Tiles that keep accesses contiguous, and enough programs to fill the card."""
+    card = device_facts(source.device)
+    itemsize = min(max(source.dtype.itemsize, 2), 4)
+    has_wide_state = name in WITH_INDICES or not source.dtype.is_floating_point
+    if not lanes or all(stride_key(step, each) < stride_key(lanes[-1], each) for each in (0, 1)):
+        groups = max(min(next_power_of_2(step.size), 1024 if has_wide_state else 2048), 4)
+        tiling, enough = Tiling(groups, 1, max(1, 512 // groups), 4), 4 * card.multiprocessors
+        if has_wide_state and card.is_nvidia:  # So that eight programs share a multiprocessor.
+            tiling = tiling._replace(most_registers=64)
+    else:
+        enough = 3 * card.multiprocessors // 4
+        tiling = _column_tiling(name, step, lanes, itemsize, has_wide_state, enough)
+        tile_bytes = tiling.groups * tiling.items * tiling.lanes * source.dtype.itemsize
+        tiling = tiling._replace(stages=stages_that_fit(tiling.stages, tile_bytes, card))
+
+    tiles = ceil_div(step.size, tiling.groups * tiling.items)
+    if tiles <= 8 or ceil_div(count(lanes), tiling.lanes) >= enough:
+        return tiling
+    return _split(tiling, step, source, itemsize, has_wide_state)
+
+
+def _split(walk: Tiling, step: Dim, source: Layout, itemsize: int, has_wide_state: bool) -> Tiling:
+    """Cut lanes into spans, which must be small to stay in the cache between their two reads."""
+    tiling = Tiling(walk.groups, min(walk.items, 8), walk.lanes, walk.warps)
+    span_bytes = 16384 if walk.lanes == 1 else 32768
+    # Large inputs fill the card even with larger tiles, which publish fewer aggregates.
+    if walk.lanes == 1 and not has_wide_state and source.numel >= 2**22:
+        if itemsize == 2:
+            tiling, span_bytes = tiling._replace(groups=4096), 32768
+        elif step.size % 4 == 0:  # Unaligned rows would lose by being held.
+            tiling = tiling._replace(groups=4096)
+    elif walk.stages > 1 and not has_wide_state and source.numel >= 2**24:
+        tiling, span_bytes = tiling._replace(items=min(walk.items, 16)), 2**18 // itemsize
+    tile = tiling.groups * tiling.items * tiling.lanes
+    tiles = ceil_div(source.numel, tile)
+    wanted_programs = 3 * device_facts(source.device).multiprocessors
+    span_tiles = max(1, min(span_bytes // (tile * itemsize), tiles // wanted_programs))
+
+    workspace_bytes = tiles * tiling.lanes * (16 if has_wide_state else 8)
+    allowed_bytes = max(source.numel * source.dtype.itemsize // 100, _FREE_WORKSPACE_BYTES)
+    return tiling._replace(
+        thread_lanes=walk.thread_lanes,
+        span_tiles=max(span_tiles, ceil_div(workspace_bytes, allowed_bytes)),
+        window=max(32 * tiling.warps // tiling.lanes, 32),
+        eviction="evict_first",  # Or finished spans would push waiting ones out of the cache.
+    )
+
+
+def _column_tiling(
+    name: str, step: Dim, lanes: list[Dim], itemsize: int, has_wide_state: bool, enough: int
+) -> Tiling:
+    """Each shape here was the best of a sweep at 8192² on an H200."""
+    length, lane_count = next_power_of_2(step.size), count(lanes)
+    is_aligned = lanes[-1].strides == (1, 1) and (lanes[-1].size | step.strides[0]) % 4 == 0
+    is_transposed = 1 in step.strides or any(
+        stride_key(step, each) < stride_key(lanes[-1], each) for each in (0, 1)
+    )
+
+    width = (
+        64 if itemsize == 2 or (not is_transposed and (has_wide_state or not is_aligned)) else 32
+    )
+    width = min(max(width, 2048 // length), next_power_of_2(lane_count))
+    if step.size > 256:
+        width = min(width, next_power_of_2(lanes[-1].size))
+        # Narrower strips fill the card without sharing lanes, but DRAM wants 64 bytes at a time.
+        narrowest = 8 if step.size <= 2048 else 64 // itemsize
+        while width > narrowest and narrowest * enough // 2 <= lane_count < width * enough:
+            width //= 2
+    if is_transposed or width < 8:
+        groups = min(length, 4096 // width)
+        return Tiling(groups, 1, width, 4, prefetch=step.size > groups)
+
+    # A thread holds one group. The fewer lanes it has, the less it trades with other threads.
+    is_costly = has_wide_state or name == "logcumsumexp"
+    can_narrow = len(lanes) == 1  # Otherwise Triton would lose sight of the contiguity altogether.
+    widest = math.gcd(16 // itemsize, lanes[-1].size, step.strides[0])
+    thread_lanes = 1 if not is_aligned else 2 if is_costly and can_narrow else widest
+    warps = 8 if thread_lanes <= 2 and width >= 64 else 4
+    groups = min(max(32 * warps * thread_lanes // width, 1), length)
+    items = 16 if is_aligned or is_costly else 32
+    if is_costly and thread_lanes > 2:  # More would not fit in registers.
+        items = (16 if name in WITH_INDICES and not IS_TRITON_3_6 else 32) // thread_lanes
+    elif thread_lanes == 4 and lane_count >= 2 * enough * width:
+        items = 4  # With two programs to a multiprocessor, each hides the other's waits.
+    tiling = Tiling(groups, min(items, length // groups), width, warps)
+    if thread_lanes == 2:
+        tiling = tiling._replace(thread_lanes=2)
+    if step.size <= tiling.groups * tiling.items:
+        return tiling
+    if thread_lanes > 2:  # Narrower copies to shared memory are very slow.
+        return tiling._replace(stages=4 if items == 4 and not is_costly else 3)
+    return tiling._replace(prefetch=True)
+
+
+class ScanPlan(Plan):
+    """One kind of scan over one layout.
+
+    With `fresh_workspace`, each call zeroes a workspace of its own and leaves nothing allocated.
+    """
 
     def __init__(
         self,
@@ -49,31 +183,33 @@ class ScanPlan:
         dim: int,
         dtype: torch.dtype,
         reverse: bool,
-        owns_board: bool,
+        fresh_workspace: bool,
     ) -> None:
-        self._owns_board = owns_board
-        self.results = [dense(source.shape, dtype, source.device)]
-        dims = dims_of(source.shape, source.strides, self.results[0].strides) or [Dim(1, (1, 1))]
+        target = dense(source.shape, dtype, source.device)
+        indices = [target._replace(dtype=torch.int64)] if name in WITH_INDICES else []
+        super().__init__(target, *indices)
+        dims = dims_of(source.shape, source.strides, target.strides) or [Dim(1, (1, 1))]
         step = dims.pop(dim)
         lanes = merged(dims)
 
         codings = ["value"]
         if name in WITH_INDICES:
-            self.results.append(dense(source.shape, torch.int64, source.device))
             fits = dtype.itemsize <= 4 and step.size <= _LONGEST_PACKED
             codings = ["pair"] if fits else ["rank", "match"]
         is_float = codings == ["value"] and dtype.is_floating_point
         state_dtype, state_bytes = (tl.float32, 4) if is_float else (tl.int64, 8)
-        self.allocators = [result.allocator() for result in self.results]
 
         tiling = choose_tiling(name, step, lanes, source)
         tile_steps = tiling.items * tiling.groups
-        ragged = not reverse and _is_ragged(step, lanes, tile_steps)
-        slots = step.size + (VECTOR.value - 1 if ragged and lanes else 0)
+        unaligned = not reverse and _is_unaligned(step, lanes, tile_steps)
+        slots = step.size + (VECTOR.value - 1 if unaligned and lanes else 0)
         span_steps = tile_steps * (tiling.span_tiles or ceil_div(slots, tile_steps))
         spans, lane_blocks = ceil_div(slots, span_steps), ceil_div(count(lanes), tiling.lanes)
-        posts = _posts(spans, tiling.window) * round_up(count(lanes), tiling.lanes)
-        self._board_words = posts and HEADER_WORDS.value + posts * state_bytes // 4
+        aggregates = _aggregates(spans, tiling.window) * round_up(count(lanes), tiling.lanes)
+        words = aggregates and HEADER_WORDS.value + aggregates * state_bytes // 4
+        self._looks_back = words > 0
+        self._is_pooled = not fresh_workspace and 0 < words <= _POOLED_WORDS
+        self._new_workspace = functools.partial(_zeroed_workspace, source.device, words)
 
         algebra, lowest_wins = (*_OPERATORS[name], state_dtype), name == "cummin"
         self._launches = [
@@ -91,11 +227,11 @@ class ScanPlan:
                 LANES=tiling.lanes,
                 THREAD_LANES=tiling.thread_lanes,
                 WINDOW=tiling.window,
-                HOLD=tiling.holds and not ragged,
+                HOLD=tiling.holds and not unaligned,
                 STAGES=tiling.stages,
                 PREFETCH=tiling.prefetch,
                 EVICTION=tiling.eviction,
-                RAGGED=ragged,
+                UNALIGNED=unaligned,
                 WIDE=needs_wide_offsets([*lanes, step]),
                 **tiling.compiler_options,
             )
@@ -103,14 +239,18 @@ class ScanPlan:
         ]
 
     def run(self, source: Tensor, target: Tensor, indices: Tensor | None = None) -> None:
-        board = self._board(source.device) if self._board_words else None
+        workspace: Tensor | None
+        if self._is_pooled:  # A graph zeroes its own at each replay, so that one is kept small.
+            workspace = _workspaces(source.device, captured=self._new_workspace)
+        else:
+            workspace = self._new_workspace() if self._looks_back else None
         for launch in self._launches:
-            launch.run((source, target, indices, board))
+            launch.run((source, target, indices, workspace))
 
     def as_function(self, kind: Callable[..., Any] | None) -> Callable[[Tensor], Any]:
-        """`fresh_results`, with a call fewer for small sums, where eager is hardest to match."""
-        if kind is not None or self._board_words:
-            return fresh_results(self, kind)
+        """With a call fewer for small sums, where eager is hardest to match."""
+        if kind is not None or self._looks_back:
+            return super().as_function(kind)
         allocate, launch = self.allocators[0], self._launches[0].run
 
         def scan(source: Tensor) -> Tensor:
@@ -120,14 +260,8 @@ class ScanPlan:
 
         return scan
 
-    def _board(self, device: torch.device) -> Tensor:
-        # A graph may be replayed on any stream, so it gets a board of its own.
-        if self._owns_board or self._board_words > _SHARED_BOARD_WORDS or is_capturing(device):
-            return torch.zeros(self._board_words, dtype=torch.int64, device=device)
-        return _shared_board(device, stream_id(device))
 
-
-def _is_ragged(step: Dim, lanes: list[Dim], tile_steps: int) -> bool:
+def _is_unaligned(step: Dim, lanes: list[Dim], tile_steps: int) -> bool:
     """Whether rows are long and contiguous, and unaligned in the same way in source and target."""
     return (
         step.strides == (1, 1)
@@ -137,11 +271,6 @@ def _is_ragged(step: Dim, lanes: list[Dim], tile_steps: int) -> bool:
     )
 
 
-def _posts(spans: int, window: int) -> int:
-    """How many totals a lane has room for, over all the levels of the exchange."""
-    return spans + _posts(ceil_div(spans, window), window) if spans > 1 else 0
-
-
-@functools.lru_cache(maxsize=16)
-def _shared_board(device: torch.device, stream: int) -> Tensor:
-    return torch.zeros(_SHARED_BOARD_WORDS, dtype=torch.int64, device=device)
+def _aggregates(spans: int, window: int) -> int:
+    """How many a lane has room for, over all the levels of the look-back."""
+    return spans + _aggregates(ceil_div(spans, window), window) if spans > 1 else 0

@@ -80,6 +80,7 @@ def test_planes_that_exceed_the_cache_take_one_launch(device, launches, padding,
     assert launches == ["sample_kernel"]
 
 
+@pytest.mark.quick
 def test_channels_last_needs_no_copy(device, launches):
     image = torch.randn(1, 8, 5, 5, device=device).contiguous(memory_format=torch.channels_last)
     assert_matches_float64(
@@ -105,6 +106,7 @@ def test_wild_coordinates_spoil_nothing(device, mode, padding):
         torch.testing.assert_close(actual, gradients(sample, image, grid))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("dtype", "width"), [(torch.float16, 16), (torch.bfloat16, 512)])
 def test_half_precision_computes_coordinates_in_fp32(device, backend, dtype, width):
     image = torch.randn(1, 2, 16, width, device=device).to(dtype)

@@ -45,6 +45,7 @@ def test_any_layout_and_choice_of_dimensions_matches_torch(device, data, shape, 
     assert_same_layout(actual, x[indices])
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "indices",
     [
@@ -88,6 +89,7 @@ def test_negative_indices_count_from_the_end(device):
     assert_identical(ops.index(x, (slice(None), [-1])), x[:, 63:])
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("count", [1, 30])
 @pytest.mark.parametrize("bad", [11, -12])
 def test_a_bad_index_on_the_host_raises_at_once(device, backend, launches, bad, count):
@@ -96,6 +98,7 @@ def test_a_bad_index_on_the_host_raises_at_once(device, backend, launches, bad, 
     assert not launches
 
 
+@pytest.mark.quick
 @pytest.mark.usefixtures("unchecked_on_the_host")
 @pytest.mark.parametrize("bad", [11, -12, 2**32 + 1])
 def test_a_bad_index_on_the_device_gives_nan_and_raises_later(device, bad):
@@ -160,6 +163,7 @@ def test_offsets_past_32_bits(device):
     assert_identical(ops.index(x, [2, 0]), x.cpu()[[2, 0]])
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("indices", [[1, -1, 1], (slice(1, None), [0, 0]), ([0, 1], ..., [2, -2])])
 def test_gradients_match_torch(device, indices):
     x = torch.randn(4, 5, 3, device=device)

@@ -1,4 +1,5 @@
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ def registrations():
     return [torch._C._dispatch_dump_table(f"aten::{name}") for name in ("cumsum", "add.Tensor")]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", NAMES)
 def test_accelerate_reaches_torchs_own_calls(device, kernels, launches, name):
     x, *others = calls(device)[name]
@@ -47,15 +49,16 @@ def test_accelerate_reaches_backward_passes(device, kernels, launches, align_cor
 
 
 def test_accelerate_keeps_no_memory_that_inductors_graphs_would_reject(device, kernels):
-    x = torch.ones(40_001, device=device)
-    plan._shared_board.cache_clear()
-    with ops.accelerate("scan"):
-        assert x.cumsum(0)[-1] == len(x)
-    assert plan._shared_board.cache_info().currsize == 0
-    ops.cumsum(x, 0)
-    assert plan._shared_board.cache_info().currsize == 1
+    x = torch.ones(16_385, device=device)
+    with mock.patch.object(plan, "_workspaces", wraps=plan._workspaces) as pool:
+        with ops.accelerate("scan"):
+            assert x.cumsum(0)[-1] == len(x)
+        assert pool.call_count == 0
+        ops.cumsum(x, 0)
+        assert pool.call_count == 1
 
 
+@pytest.mark.quick
 def test_accelerate_hands_back_what_it_does_not_take(device, launches):
     def program():
         x = torch.arange(6, device=device)
@@ -70,6 +73,7 @@ def test_accelerate_hands_back_what_it_does_not_take(device, launches):
     assert not launches
 
 
+@pytest.mark.quick
 def test_accelerate_nests_and_restores_even_after_an_error():
     before, untouched = registrations(), torch._C._dispatch_dump_table("aten::mm")
     with contextlib.suppress(KeyError), ops.accelerate("scan"):
@@ -83,6 +87,7 @@ def test_accelerate_nests_and_restores_even_after_an_error():
     assert registrations() == before
 
 
+@pytest.mark.quick
 def test_accelerate_lists_the_valid_families():
     with pytest.raises(ValueError, match="'scan', 'reduction'"), ops.accelerate("scans"):
         pass
