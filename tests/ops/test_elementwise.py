@@ -4,6 +4,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from flatout import ops
+from flatout.ops.elementwise import api
+from flatout.ops.layout import describe
 from support.accuracy import relative_error
 from support.ops_tensors import (
     FLOATS,
@@ -24,7 +26,6 @@ BINARY = ["add", "sub", "mul", "div", "maximum", "minimum", "fmax", "fmin"]
 pytestmark = pytest.mark.usefixtures("kernels")
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize("dtype", FLOATS[:2])
 @pytest.mark.parametrize("name", UNARY)
 def test_unary_functions_are_accurate_over_the_whole_range(device, name, dtype):
@@ -124,3 +125,15 @@ def test_gradients_match_torch(device, launches, name):
     assert launches == ["map_kernel"]
     expected = gradients(getattr(torch, name), *map(widened, inputs))
     assert all(relative_error(*pair) < 1e-6 for pair in zip(actual, expected, strict=True))
+
+
+def test_auto_leaves_only_one_dense_run_to_eager(device):
+    def has_plan(name, *tensors):
+        return api._plan(name, tensors[0].dtype, True, *map(describe, tensors)) is not None
+
+    x = torch.empty(256, 256, device=device)
+    assert not has_plan("add", x, x)
+    assert not has_plan("sin", x.t())
+    assert has_plan("add", x, x.t())
+    assert has_plan("add", x, x.half())
+    assert has_plan("sin", x.half())
