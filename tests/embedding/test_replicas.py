@@ -14,6 +14,7 @@ import flatout
 from flatout.compat import tt_embeddings_ops
 from flatout.embedding import TTEmbedding, TTEmbeddingBag, TTEmbeddingBagCollection
 from support.embedding_oracle import assert_close, raise_any_fault, small_bag
+from support.interpreter import patch_language_once_a_launch, skip_overflow_checks
 from support.ranks import run_on_ranks
 
 SGD = {"fused_optimizer": "sgd", "lr": 0.05}
@@ -210,6 +211,9 @@ def compiled_and_sharded(device, group):
 
 
 def job(device):
+    if device.type == "cpu":  # A rank has no conftest.
+        skip_overflow_checks()
+        patch_language_once_a_launch()
     rank, results = dist.get_rank(), {}
     for name, (table, backend, options) in SCENARIOS.items():
         model = new_model(table, device, seed=rank)
