@@ -199,7 +199,11 @@ class TestContract(OptimizerContract):
         (torch.bfloat16, {"param_ecc": "bf16+8", "ecc": "bf16+8"}),
     )
 
-    # The conventions are common to all, and `flatout.optim`'s contract runs the other rules.
-    @pytest.fixture(params=["SGD", "AdamW", "NAdam", "RMSprop", "ADOPT", "SFAdamW"])
+    def test_kernels_agree_with_the_reference(self, make, device):
+        if device.type != "cuda" and not hasattr(torch.optim, make.func.__name__):
+            pytest.skip("the interpreter runs this rule for flatout.optim's class")
+        super().test_kernels_agree_with_the_reference(make, device)
+
+    @pytest.fixture(params=NAMES)
     def make(self, request):
         return functools.partial(getattr(compat, request.param), lr=0.05)

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_language_model.py"
-SMALL = ["--steps=30", "--batch=8", "--context=16", "--width=16", "--layers=1"]
+SMALL = ["--steps=60", "--batch=8", "--context=16", "--width=32", "--layers=1"]
 
 
 @pytest.mark.parametrize(

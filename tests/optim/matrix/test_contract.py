@@ -10,9 +10,12 @@ from support.matrix_problems import MUONS, PSGDS, SOAPS
 from support.optim_contract import OptimizerContract, state_of
 
 
-def classes(library, names):
-    prefix = "heavyball." if library is heavyball else ""
-    return [pytest.param(getattr(library, name), id=prefix + name) for name in names]
+def classes(names):
+    return [
+        pytest.param(getattr(library, name), id=prefix + name)
+        for library, prefix in ((optim, ""), (heavyball, "heavyball."))
+        for name in names
+    ]
 
 
 class MatrixContract(OptimizerContract):
@@ -32,7 +35,7 @@ class TestMuonFamily(MatrixContract):
     shapes = ((12, 8), (8, 8), (6, 4, 3, 3), (1, 1))
     tolerance = 2e-2
 
-    @pytest.fixture(params=classes(optim, MUONS) + classes(heavyball, MUONS))
+    @pytest.fixture(params=classes(MUONS))
     def make(self, request):
         return functools.partial(request.param, lr=0.1, weight_decay=0, matrix_view="flatten")
 
@@ -43,12 +46,7 @@ class TestPreconditioned(MatrixContract):
     tolerance = 2e-3
     convergence_steps = 60
 
-    # HeavyBall's classes have the same rules. So each rule comes once, and each kind of stage under
-    # both libraries' conventions.
-    @pytest.fixture(
-        params=classes(optim, [*SOAPS[:6], *PSGDS])
-        + classes(heavyball, [*SOAPS[6:], "PSGDKron", "LATHER", "PSGDLRA"])
-    )
+    @pytest.fixture(params=classes([*SOAPS, *PSGDS]))
     def make(self, request):
         return functools.partial(request.param, lr=0.2)
 

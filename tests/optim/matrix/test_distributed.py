@@ -228,16 +228,11 @@ def resume(folder, name, mode):
     return train(model, optimizer, range(3, 5))
 
 
-def names_on(ranks):
-    """Every optimizer runs on three ranks, and those that are saved on two as well."""
-    return list(MAKERS) if ranks == 3 else [*RESUMED, "heavyball.SOAP"]
-
-
 def scenarios(folder):
     found = {}
     for mode in ("sharded", "replicated"):
-        for name in names_on(dist.get_world_size()):
-            model, optimizer = build(mode, MAKERS[name])
+        for name, make in MAKERS.items():
+            model, optimizer = build(mode, make)
             train(model, optimizer, range(3))
             if RESUMED.get(name) == mode and dist.get_world_size() == 2:
                 weights, state = get_state_dict(model, optimizer)
@@ -303,7 +298,7 @@ def distance(result, name):
 @pytest.mark.parametrize("mode", ["sharded", "replicated"])
 def test_every_optimizer_matches_one_process_and_ranks_agree(jobs, mode):
     for ranks in jobs:
-        for name in names_on(len(ranks)):
+        for name in MAKERS:
             assert distance(ranks[0][mode, name], name) < TOLERANCE, name
             assert all(torch.equal(rank[mode, name], ranks[0][mode, name]) for rank in ranks)
         for rank in ranks:
