@@ -8,6 +8,8 @@ from flatout.runtime import checks
 from flatout.runtime.integers import ceil_div, next_power_of_2, round_up
 from flatout.runtime.optional import MissingExtraError, require
 
+pytestmark = pytest.mark.quick
+
 vector = torch.zeros(2)
 
 

@@ -11,6 +11,8 @@ from flatout.runtime.files import (
     write_atomically,
 )
 
+pytestmark = pytest.mark.quick
+
 FORMAT = JsonFormat("sample", version=2, size_limit=200_000)
 
 

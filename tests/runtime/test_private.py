@@ -1,5 +1,7 @@
+import re
 import runpy
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +16,12 @@ def test_this_torch_has_every_name():
     missing = {name for name, x in vars(private).items() if getattr(x, "__name__", "") == "Missing"}
     only_with_cuda = {"raw_stream", "end_allocating_to_pool"}
     assert missing <= (set() if torch.backends.cuda.is_built() else only_with_cuda)
+
+
+def test_no_other_module_calls_a_private_function_in_place():
+    """ruff's ban lets through names that also end in an underscore."""
+    files = Path(private.__file__).parents[1].rglob("*.py")
+    assert [x.name for x in files if re.search(r"torch\._[a-z]", x.read_text())] == ["private.py"]
 
 
 @pytest.mark.parametrize(
