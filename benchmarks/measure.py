@@ -4,6 +4,9 @@ Compiling takes longer than timing, so several workers first run the suites' cas
 side, to fill the compilers' caches. One worker then times them alone. The same command resumes a
 stopped run, and measures again whatever was measured before Flatout's code changed.
 
+A checkout with uncommitted changes is refused, except for a --quick trial, so that a published
+figure can be traced to its code.
+
 With --tests, the test suite runs first. PYTEST_ADDOPTS gives it options.
 """
 
@@ -85,6 +88,15 @@ def measure(name, options):
     return supervise(Job(source, sampling={"seconds": options.seconds}), path, resume=True)
 
 
+def check_committed():
+    """Results name the commit of the working directory, which must be that of the code."""
+    status = subprocess.run(["git", "status", "--porcelain"], capture_output=True, text=True)
+    if status.returncode or not Path.cwd().is_relative_to(ROOT):
+        sys.exit(f"run this in {ROOT}, as a git checkout, or make a --quick trial")
+    if status.stdout:
+        sys.exit(f"commit these changes first, or make a --quick trial:\n{status.stdout}")
+
+
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="a new folder, or that of a stopped run")
@@ -95,6 +107,8 @@ def main(arguments=None):
     parser.add_argument("--tests", action="store_true", help="run pytest first; stop if it fails")
     options = parser.parse_args(arguments)
 
+    if not options.quick:
+        check_committed()
     # Before the caches are chosen, so that the tests do not fill them.
     if options.tests and subprocess.call([sys.executable, "-m", "pytest"], cwd=ROOT):
         sys.exit("the tests failed, so nothing was measured")

@@ -47,8 +47,23 @@ def test_nothing_is_measured_if_the_tests_fail(measure, tmp_path):
         mock.patch.object(subprocess, "call", return_value=1) as call,
         pytest.raises(SystemExit, match="the tests failed"),
     ):
-        measure([str(tmp_path), "--tests"])
+        measure([str(tmp_path), "--tests", "--quick"])
     assert call.call_args.args[0][1:] == ["-m", "pytest"]
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("status", "changes", "message"),
+    [(0, " M src/x.py", "commit these"), (128, "", "git checkout")],
+)
+def test_only_committed_code_is_measured(measure, tmp_path, monkeypatch, status, changes, message):
+    monkeypatch.chdir(FOLDER)
+    git = subprocess.CompletedProcess([], status, changes)
+    with (
+        mock.patch.object(subprocess, "run", return_value=git),
+        pytest.raises(SystemExit, match=message),
+    ):
+        measure([str(tmp_path)])
     assert not any(tmp_path.iterdir())
 
 

@@ -27,6 +27,7 @@ def test_version_1_has_its_values():
     small, large = results.cases
     assert (small.name, small.fingerprint) == ("silu/4096", "f8ef02e8159a9c70")
     assert (small.flops, small.unit, small.units) == (16384, "element", 4096)
+    assert {outcome.flops for outcome in small.outcomes} == {16384}
     assert small.parameters == {"length": 4096, "dtype": "float32"}
     assert [(each.name, each.ours, each.status, each.reason) for each in large.outcomes] == [
         ("mine", True, "ok", ""),

@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -127,6 +128,52 @@ cases = [case("first", mine=abs), case("second", mine=blocks_once)]""")
     (tmp_path / "kernel.py").write_text("run = lambda x: -x")
     assert run_flatout(capsys, *arguments, "--resume").status == 1
     assert statuses(output)["second"]["mine"][0] == "wrong"
+
+
+SLOW_PEERS = """
+from flatout.bench import Candidate
+
+def taking(seconds):
+    return lambda x: (time.sleep(seconds), abs(x))[1]
+
+absent = Candidate(abs, requires="no_such_module")
+cases = [
+    case("one", mine=abs, slow=taking(0.002), slower=taking(0.02), absent=absent),
+    case("two", mine=torch.neg, peer=abs, absent=absent),
+]"""
+
+
+def test_a_case_is_one_row_with_its_best_peer(cases_file, capsys):
+    done = run_flatout(capsys, "bench", cases_file(SLOW_PEERS), "--device", "cpu", "--seconds", 0)
+    lines = [" ".join(line.split()) for line in done.out.splitlines()]
+    start = lines.index("Case Ours Best peer Speed-up Ceiling")
+    one, two, reason, end = lines[start + 1 : start + 5]
+    assert re.fullmatch(r"one [\d.]+ .?s [\d.]+ .?s slow ≈?[\d.]+×", one)
+    assert (two, end) == ("two wrong", "")
+    assert reason.startswith("mine: wrong: error")
+    assert done.out.count("no_such_module is not installed") == 1
+
+
+def test_details_has_every_candidate(cases_file, capsys):
+    flags = ["--device", "cpu", "--seconds", 0, "--filter", "one", "--details"]
+    done = run_flatout(capsys, "bench", cases_file(SLOW_PEERS), *flags)
+    assert ["mine", "slow", "slower"] in [line.split() for line in done.out.splitlines()]
+    assert "First call" in done.out
+
+
+@pytest.mark.parametrize(
+    ("lock", "ending"),
+    [("multiprocessing.get_context('spawn')", "abs"), ("multiprocessing", "lambda x: os._exit(1)")],
+)
+def test_a_lock_in_the_worker_leaves_no_warning(cases_file, lock, ending):
+    """torch.compile's progress bars make one."""
+    body = (
+        f"import multiprocessing\ntorch.held = {lock}.RLock()\ncases = [case('a', mine={ending})]"
+    )
+    command = [sys.executable, "-m", "flatout", "bench", cases_file(body), "--device", "cpu"]
+    done = subprocess.run([*command, "--seconds", "0"], capture_output=True, text=True)
+    assert "Speed-up" in done.stdout
+    assert "leaked" not in done.stderr
 
 
 def test_listing_runs_nothing(cases_file, capsys):

@@ -6,13 +6,17 @@ import os
 import re
 import shutil
 import subprocess
+from pathlib import Path
 from unittest import mock
 
 import pytest
 from markdown_it import MarkdownIt
+from matplotlib.text import Text
 
+from flatout.bench import Results
+from flatout.bench.figures import all_rows
 from flatout.bench.report import plots
-from flatout.bench.report.tables import to_csv
+from flatout.bench.report.tables import columns, to_csv
 from flatout.cli import main
 from support.command import run_flatout
 from support.sample_results import case, results, untimed
@@ -38,6 +42,21 @@ addEventListener("load", () => {
 });
 </script>"""
 
+RULER = """<script>
+const page = document.documentElement;
+const view = () => ({
+  excess: page.scrollWidth - page.clientWidth,
+  titles: [...document.querySelectorAll("#cases th")].filter(each => each.offsetWidth)
+    .map(each => each.textContent),
+});
+addEventListener("load", () => {
+  const first = view();
+  document.getElementById("details").click();
+  document.body.textContent = JSON.stringify([first, view()]);
+});
+</script>"""
+PUBLISHED = Path(__file__).parents[2] / "benchmarks" / "results"
+
 
 @pytest.fixture(scope="module")
 def report(tmp_path_factory):
@@ -54,20 +73,24 @@ def report(tmp_path_factory):
     return folder / "out"
 
 
-def test_the_page_works_in_a_browser(report, tmp_path):
+def read_in_a_browser(report, script, tmp_path):
+    """What the script leaves in the body, as JSON, in a window 1,200 pixels wide."""
     browser = shutil.which("chromium") or shutil.which("google-chrome")
     if browser is None and not os.environ.get("CI"):
         pytest.skip("needs Chromium")
     page = tmp_path / "alone.html"  # Away from its folder, to show that it needs nothing there.
-    page.write_text((report / "index.html").read_text() + READER)
+    page.write_text((report / "index.html").read_text() + script)
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-sync"
-    flags += " --disable-background-networking --disable-component-update"
+    flags += " --disable-background-networking --disable-component-update --window-size=1200,800"
     flags += " --no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
     profile = f"--user-data-dir={tmp_path / 'profile'}"
     command = [browser, *flags.split(), profile, "--dump-dom", page.as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
+    return json.loads(html.unescape(re.search(r"<body>(.*)</body>", dom, re.DOTALL)[1]))
 
-    seen = json.loads(html.unescape(re.search(r"<body>(.*)</body>", dom, re.DOTALL)[1]))
+
+def test_the_page_works_in_a_browser(report, tmp_path):
+    seen = read_in_a_browser(report, READER, tmp_path)
     assert seen["title"] == "Benchmark report"
     assert seen["images"] == [True] * 3
     assert seen["ascending"] == ["sweep/win", MARKUP, "sweep/loss", FORMULA]
@@ -75,6 +98,42 @@ def test_the_page_works_in_a_browser(report, tmp_path):
     assert seen["filtered"] == ["sweep/loss"]
     assert seen["loss"] == pytest.approx(seen["win"], abs=1)
     assert seen["loss"] > 50
+
+
+def published(*suites):
+    runs = [Results.load(PUBLISHED / f"{suite}.json") for suite in suites]
+    runs[0].cases = [case for run in runs for case in run.cases]
+    return runs[0]
+
+
+def test_every_figure_can_be_seen_without_scrolling_sideways(tmp_path, capsys):
+    run = published("embedding", "fista", "optimizer", "padding")
+    run.cases.append(case("long/" + "x" * 300, 1e-3, warnings=["y" * 300]))
+    run.save(tmp_path / "run.json")
+    assert run_flatout(capsys, "report", tmp_path / "run.json", "-o", tmp_path).status == 0
+    first, second = read_in_a_browser(tmp_path, RULER, tmp_path)
+    assert (first["excess"], second["excess"]) == (0, 0)
+    titles = {column.title for column in columns(all_rows(run))}
+    assert titles <= {*first["titles"], *second["titles"]}
+
+
+@pytest.mark.parametrize("suite", ["headline", "embedding", "fista", "ops", "padding"])
+def test_no_label_of_a_plot_is_cut(suite):
+    run = published(suite)
+    rows = all_rows(run)
+    figures = [
+        plots.speedup_bars(rows, run.environment.card),
+        plots.sweep_curves(plots.find_sweeps(rows)),
+        plots.roofline(rows, run),
+    ]
+    for figure in filter(None, figures):
+        figure.draw_without_rendering()
+        whole = figure.get_tightbbox().transformed(figure.dpi_scale_trans)
+        assert all(figure.bbox.padded(1).contains(*corner) for corner in whole.corners())
+        for label in figure.findobj(Text):
+            assert "…" not in label.get_text()
+        for axes in figure.axes:
+            assert all(text.get_window_extent().x1 < axes.bbox.x1 for text in axes.texts)
 
 
 def test_names_stay_text_in_a_spreadsheet(report):

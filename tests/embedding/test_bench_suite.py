@@ -45,3 +45,13 @@ def test_every_candidate_is_right(given):
 def test_bad_flags_are_refused():
     with pytest.raises(ValueError, match="must agree"):
         list(embedding.cases(CPU, small=True, quick=False, **flags(ranks="8")))
+
+
+@pytest.mark.parametrize("ids", [{}, {"alpha": 1.2}, {"distribution": "equal"}])
+def test_the_uncompressed_table_is_credited_with_the_rows_that_it_moves(ids):
+    (case,) = embedding.cases(CPU, small=False, quick=True, **ids)
+    workload = Workload(**ids)
+    rows = len(workload.inputs(CPU).ids[0].unique())
+    moved = 8 * workload.lookups + 2 * 4 * workload.width * (workload.bags + rows)
+    assert case.candidates["uncompressed"].bytes == pytest.approx(moved, rel=0.05)
+    assert case.candidates["uncompressed"].flops == 0

@@ -8,7 +8,7 @@ from flatout.bench.results import CaseResult, Ceilings, Environment, Outcome, Re
 def outcome(name, seconds, *, ours=False, jitter=0.001):
     samples = [seconds * (1 + jitter * (index % 5 - 2)) for index in range(20)]
     clocks = {"call": samples, "device": [time / 2 for time in samples]}
-    blank = Outcome.blank(name, ours=ours, bytes=1e8)
+    blank = Outcome.blank(name, ours=ours, bytes=1e8, flops=1e9)
     return replace(blank, error=1e-7, first_call=1.0, samples=clocks)
 
 

@@ -28,6 +28,7 @@ class Candidate:
         tolerance: Replaces the case's, for a candidate that works in another precision.
         reference: Replaces the case's, for a candidate whose maths differs by design.
         bytes: Replaces the case's, for a candidate that must move another amount.
+        flops: Replaces the case's, for a candidate whose method needs another number.
         capturable: Whether a CUDA graph may record it. If not, calls are queued behind a delay.
     """
 
@@ -42,6 +43,7 @@ class Candidate:
         tolerance: float | None = None,
         reference: Callable[..., Any] | None = None,
         bytes: int | None = None,
+        flops: int | None = None,
         capturable: bool = True,
     ) -> None:
         if not callable(function):
@@ -50,6 +52,7 @@ class Candidate:
             raise ValueError("setup and compiled are both set; call torch.compile in the setup")
         if tolerance is not None:
             check_number("tolerance", tolerance, at_least=0, below=1)
+        _check_work(bytes, flops)
         self.function = function
         self.setup = setup
         self.compiled = compiled
@@ -58,6 +61,7 @@ class Candidate:
         self.tolerance = tolerance
         self.reference = reference
         self.bytes = bytes
+        self.flops = flops
         self.capturable = capturable
 
 
@@ -116,9 +120,13 @@ class Case:
                 raise TypeError(f"{role} is a {type(function).__name__}; it must be callable")
         if self.tolerance is not None:  # At 1, a result of all zeros would pass.
             check_number("tolerance", self.tolerance, at_least=0, below=1)
-        for role, amount in (("bytes", self.bytes), ("flops", self.flops)):
-            if amount is not None:
-                check_number(role, amount, at_least=0)
+        _check_work(self.bytes, self.flops)
+
+
+def _check_work(bytes: int | None, flops: int | None) -> None:
+    for role, amount in (("bytes", bytes), ("flops", flops)):
+        if amount is not None:
+            check_number(role, amount, at_least=0)
 
 
 def candidates_of(case: Case) -> dict[str, Candidate]:

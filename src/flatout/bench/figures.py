@@ -169,7 +169,7 @@ def _row(case: CaseResult, outcome: Outcome, results: Results) -> Row:
 
     floors = {
         "memory": (outcome.bytes or 0) / results.ceilings.bytes_per_second,
-        "matmul": (case.flops or 0) / results.ceilings.flops_per_second,
+        "matmul": (outcome.flops or 0) / results.ceilings.flops_per_second,
     }
     bound = max(floors, key=floors.__getitem__) if times and any(floors.values()) else None
     share, warnings = None, []

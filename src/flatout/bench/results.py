@@ -2,8 +2,9 @@
 
 import dataclasses
 from collections.abc import Container
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
@@ -53,13 +54,16 @@ class Outcome:
     reason: str
     error: Number | None
     bytes: Number | None
+    flops: Number | None
     first_call: Number | None
     held_memory: Size | None
     peak_memory: Size | None
     samples: dict[Clock, Samples]
 
     @staticmethod
-    def blank(name: str, *, ours: bool, bytes: float | None = None) -> "Outcome":
+    def blank(
+        name: str, *, ours: bool, bytes: float | None = None, flops: float | None = None
+    ) -> "Outcome":
         """Before the first call. The fields have no defaults, or a file could leave them out."""
         return Outcome(
             name=name,
@@ -68,6 +72,7 @@ class Outcome:
             reason="",
             error=None,
             bytes=bytes,
+            flops=flops,
             first_call=None,
             held_memory=None,
             peak_memory=None,
@@ -141,7 +146,7 @@ class Results:
         """Read a file of up to 256 MiB. A bad one raises a `ValueError` that names the cause."""
         document = _FORMAT.read(path)
         if document["version"] == 1:
-            document |= {"pending": [], "digests": {}}
+            _upgrade_version_1(document)
         results = validated(path, document, Results)
         if damage := _find_damage(results, document.keys()):
             raise BadFileError(path, f"is damaged: {damage}")
@@ -150,6 +155,14 @@ class Results:
 
 def has_faults(results: Results) -> bool:
     return any(outcome.status in FAULTS for case in results.cases for outcome in case.outcomes)
+
+
+def _upgrade_version_1(document: dict[str, Any]) -> None:
+    document |= {"pending": [], "digests": {}}
+    with suppress(KeyError, TypeError):  # The schema will name the damage.
+        for case in document["cases"]:
+            for outcome in case["outcomes"]:
+                outcome["flops"] = case["flops"]
 
 
 def _find_damage(results: Results, stored_fields: Container[str]) -> str | None:

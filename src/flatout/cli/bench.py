@@ -59,6 +59,9 @@ def _run(
     target: str | None,
     flags: dict[str, Any],
     quick: Annotated[bool, typer.Option("--quick", help="Fewer cases, peers and samples.")] = False,
+    details: Annotated[
+        bool, typer.Option("--details", help="Print every figure of every candidate.")
+    ] = False,
     device: Annotated[
         str | None, typer.Option(help="cuda, cuda:N, cpu or mps. [default: cuda if present]")
     ] = None,
@@ -106,7 +109,9 @@ def _run(
             for name in list_cases(job):
                 terminal.print_line(name)
             return
-        results = supervise(job, json, resume=resume, csv=csv, plot=plot, force=force)
+        results = supervise(
+            job, json, resume=resume, csv=csv, plot=plot, force=force, details=details
+        )
     except WorkerLostError as error:
         print(f"flatout: the benchmark could not run: {error}", file=sys.stderr)
         raise typer.Exit(1) from None

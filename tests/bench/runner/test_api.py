@@ -6,6 +6,7 @@ import torch
 
 from flatout import bench
 from flatout.bench import Case, Results
+from flatout.bench.figures import all_rows
 from flatout.bench.machine import Monitor
 
 pytestmark = pytest.mark.quick
@@ -33,6 +34,16 @@ def test_a_sweep_makes_a_case_of_every_combination(device, tmp_path, capsys):
     assert ("reference path" in printed) == (device.type == "cpu")
     results.save(tmp_path / "results.json")
     assert Results.load(tmp_path / "results.json") == results
+
+
+def test_a_candidate_is_credited_only_with_its_own_work():
+    candidates = {"mine": abs, "idle": bench.Candidate(abs, flops=0)}
+    case = Case(
+        name="a", inputs=lambda: (torch.randn(8),), candidates=candidates, reference=abs, flops=100
+    )
+    mine, idle = all_rows(bench.run([case], device="cpu", seconds=0, show=False))
+    assert (mine.outcome.flops, mine.bound) == (100, "matmul")
+    assert (idle.outcome.flops, idle.share) == (0, None)
 
 
 def test_candidates_are_interleaved_on_inputs_with_the_users_layout():

@@ -14,6 +14,9 @@ from flatout.runtime.optional import require
 
 # Every report has these words, in its page and in its Markdown.
 _TITLE, _LEGEND_START = b"Benchmark report", b"Call: wall time of back-to-back calls."
+# No window is wide enough for all columns, so the page shows these or the others.
+_MAIN_COLUMNS = ("Call", "Speed-up", "Verdict", "Device, warm", "Ceiling", "Peak memory")
+_WRAPPED_COLUMNS = ("Rate", "Per unit")
 
 
 def write_report(source: Path, folder: Path, *, force: bool) -> list[Path]:
@@ -106,9 +109,15 @@ def _html(
         summary=summary,
         rows=rows,
         columns=tables.columns(rows),
+        css_classes=_css_classes,
         notes=tables.notes,
         printable=tables.printable,
         position=position,
         images={name: base64.b64encode(image).decode() for name, image in images.items()},
     )
     return page
+
+
+def _css_classes(column: tables.Column) -> str:
+    view = "main" if column.title in _MAIN_COLUMNS else "detail"
+    return f"{view} {'text' if column.title in _WRAPPED_COLUMNS else 'figure'}"

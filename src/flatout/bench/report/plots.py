@@ -3,19 +3,21 @@
 import hashlib
 import io
 import math
+import textwrap
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from flatout.bench.figures import Row, all_rows, quantile
-from flatout.bench.report.tables import printable
+from flatout.bench.report.tables import printable, times
 from flatout.bench.results import Results
 from flatout.runtime.files import BadFileError, Recogniser, read_bytes, write_atomically
 from flatout.runtime.optional import require
 
 _COLORS = {"faster": "#1a7f4b", "slower": "#c62828", "same": "#757575", "inconclusive": "#b08800"}
 _MOST_BARS = 40
+_MOST_COLORS = 10
 MOST_SWEEPS = 12
 _SIZE_LIMIT = 64 << 20
 
@@ -73,12 +75,14 @@ def speedup_bars(rows: list[Row], card: str) -> Any:
     judged = sorted((row for row in rows if row.verdict), key=lambda row: row.speedups["call"])
     if not judged:
         return None
-    title = f"Speed-up in call time over the best peer, {card}"
+    title = _label(f"Speed-up in call time over the best peer, {card}", 110)
     if len(judged) > _MOST_BARS:
         half = _MOST_BARS // 2
         title += f"\nThe worst {half} and the best {half} of {len(judged)}"
         judged = judged[:half] + judged[-half:]
 
+    several = len({row.outcome.name for row in judged}) > 1
+    names = [_label(row.case.name + f", {row.outcome.name}" * several, 60) for row in judged]
     figure = _figure(10, 1.2 + 0.3 * len(judged))
     axes = figure.subplots()
     ends = [1.0]
@@ -88,17 +92,16 @@ def speedup_bars(rows: list[Row], card: str) -> Any:
         if math.isfinite(high):
             axes.plot([low, high], [place, place], color="black", linewidth=1, marker="|")
         ends += [value, high] if math.isfinite(high) else [value]
-        label = f"  {value:.3g}× {_label(row.best_peer or '', 28)}"
-        axes.text(max(1, ends[-1]), place, label, va="center", fontsize=8)
-    several = len({row.outcome.name for row in judged}) > 1
-    names = [row.case.name + (f", {row.outcome.name}" if several else "") for row in judged]
-    axes.set_yticks(range(len(judged)), [_label(name, 60) for name in names], fontsize=8)
+        label = _label(f"{times(value)} {row.best_peer}", 34)
+        end = (max(1, ends[-1]), place)
+        axes.annotate(label, end, (5, 0), textcoords="offset points", va="center", fontsize=8)
+    axes.set_yticks(range(len(judged)), names, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xscale("log", base=2)
     axes.set_xlim(min(ends) / 1.2, max(ends) * max(1.5, (max(ends) / min(ends)) ** 0.4))
     axes.set_ylim(-0.6, len(judged) - 0.4)
     axes.xaxis.set_major_formatter("{x:g}×")
-    figure.suptitle(_label(title, 200, keep_lines=True), fontsize=10)
+    figure.suptitle(title, fontsize=10)
     return figure
 
 
@@ -140,7 +143,7 @@ def sweep_curves(sweeps: list[Sweep]) -> Any:
         first, last = (float(sweep.rows[end].case.parameters[sweep.parameter]) for end in (0, -1))
         axes.set_xscale("log" if first > 0 and last > 30 * first else "linear")
         axes.set(yscale="log", xlabel=_label(sweep.parameter, 40), ylabel="call time, ms")
-        axes.set_title(_label(sweep.title, 60), fontsize=10)
+        axes.set_title(_label(sweep.title, 55), fontsize=10)
         axes.legend(lines, [_label(name, 30) for name in names], fontsize=8)
         axes.grid(alpha=0.3)
     return figure
@@ -149,9 +152,9 @@ def sweep_curves(sweeps: list[Sweep]) -> Any:
 def roofline(rows: list[Row], results: Results) -> Any:
     """Where each candidate lies under the two measured ceilings. It needs bytes and FLOPs."""
     points = [
-        (row, row.case.flops / row.outcome.bytes, row.case.flops / row.busy_time / 1e12)
+        (row, row.outcome.flops / row.outcome.bytes, row.outcome.flops / row.busy_time / 1e12)
         for row in rows
-        if row.times and row.case.flops and row.outcome.bytes
+        if row.times and row.outcome.flops and row.outcome.bytes
     ]
     if not points:
         return None
@@ -160,22 +163,22 @@ def roofline(rows: list[Row], results: Results) -> Any:
     intensities = [ridge, *(intensity for _, intensity, _ in points)]
     left, right = min(intensities) / 3, max(intensities) * 3
 
-    figure = _figure(8, 5)
+    figure = _figure(10, 5)
     axes = figure.subplots()
     roof = [peak * left / ridge, peak, peak]
     axes.plot([left, ridge, right], roof, color="black", label="measured ceilings")
-    for ours, style in (
-        (False, {"label": "peers", "color": "#757575", "marker": "x"}),
-        (True, {"label": "ours", "color": "#1565c0"}),
-    ):
-        if chosen := [(x, y) for row, x, y in points if row.outcome.ours == ours]:
-            axes.scatter(*zip(*chosen, strict=True), s=22, **style)
-    if len(named := [point for point in points if point[0].outcome.ours]) <= 12:
-        for row, x, y in named:
-            axes.text(x, y, f"  {_label(row.case.name, 30)}", fontsize=7, va="top", clip_on=True)
+    # Names go in the legend, since points that lie together would write over each other.
+    cases = list(dict.fromkeys(row.case.name for row, _, _ in points if row.outcome.ours))
+    series: dict[str, list[tuple[float, float]]] = {}
+    for row, x, y in points:
+        name = f"ours: {row.case.name}" if len(cases) <= _MOST_COLORS else "ours"
+        series.setdefault(name if row.outcome.ours else "peers", []).append((x, y))
+    for name, members in sorted(series.items()):
+        style = {"color": "#757575", "marker": "x"} if name == "peers" else {}
+        axes.scatter(*zip(*members, strict=True), s=22, label=_label(name, 45), **style)
     axes.set(xscale="log", yscale="log", xlabel="FLOPs a byte", ylabel="TFLOP/s")
-    axes.set_title(_label(f"Roofline, {results.environment.card}", 80), fontsize=10)
-    axes.legend(fontsize=8, loc="lower right")
+    axes.set_title(_label(f"Roofline, {results.environment.card}", 65), fontsize=10)
+    figure.legend(fontsize=8, loc="outside right upper")
     axes.grid(alpha=0.3)
     return figure
 
@@ -185,7 +188,6 @@ def _figure(width: float, height: float) -> Any:
     return module.Figure(figsize=(width, height), layout="constrained")
 
 
-def _label(text: str, length: int, *, keep_lines: bool = False) -> str:
-    text = "\n".join(map(printable, text.split("\n"))) if keep_lines else printable(text)
-    shortened = text if len(text) <= length else text[: length - 1] + "…"
-    return shortened.replace("$", r"\$")  # Or matplotlib would parse it as mathematics.
+def _label(text: str, width: int) -> str:
+    lines = textwrap.fill(printable(text), width, max_lines=2, placeholder="…")
+    return lines.replace("$", r"\$")  # Or matplotlib would parse it as mathematics.

@@ -41,6 +41,10 @@ def flop_rate(value: float) -> str:
     return _scaled(value, [(1e12, "TFLOP/s"), (1e9, "GFLOP/s"), (1e6, "MFLOP/s")])
 
 
+def times(value: float) -> str:
+    return f"{_digits(value)}×"
+
+
 def ratio(estimate: Estimate) -> str:
     value, low, high = map(_digits, estimate)
     return f"{value}× [{low}, {high}]" if math.isfinite(estimate.high) else f"{value}× [?]"
@@ -78,8 +82,8 @@ def summary_cells(summary: Summary) -> list[str]:
     worst = summary.worst
     return [
         summary.group,
-        f"{_digits(summary.geometric_mean)}×" if summary.geometric_mean else "",
-        f"{_digits(worst.speedups['call'].value)}× ({worst.case.name})" if worst else "",
+        times(summary.geometric_mean) if summary.geometric_mean else "",
+        f"{times(worst.speedups['call'].value)} ({worst.case.name})" if worst else "",
         ", ".join(f"{count} {word}" for word, count in summary.counts.most_common()),
     ]
 
@@ -113,7 +117,7 @@ def _speedup(title: str, clock: Clock) -> Column:
         if clock not in row.speedups:
             return ""
         speedup = row.speedups[clock]
-        return ratio(speedup) if row.outcome.ours else f"({_digits(speedup.value)}×)"
+        return ratio(speedup) if row.outcome.ours else f"({times(speedup.value)})"
 
     def key(row: Row) -> float | None:
         return row.speedups[clock].value if row.outcome.ours and clock in row.speedups else None
@@ -130,9 +134,9 @@ def _rates(row: Row) -> str:
     if not row.times:
         return ""
     rates = [f"{size(row.outcome.bytes / row.busy_time)}/s"] if row.outcome.bytes else []
-    return ", ".join(
-        rates + ([flop_rate(row.case.flops / row.busy_time)] if row.case.flops else [])
-    )
+    if row.outcome.flops:
+        rates.append(flop_rate(row.outcome.flops / row.busy_time))
+    return ", ".join(rates)
 
 
 def _per_unit(row: Row) -> str:
@@ -243,7 +247,7 @@ def _record(row: Row, results: Results) -> dict[str, object]:
         "share_of_ceiling": row.share,
         "ceiling": row.bound,
         "bytes": outcome.bytes,
-        "flops": row.case.flops,
+        "flops": outcome.flops,
         "held_memory": outcome.held_memory,
         "peak_memory": outcome.peak_memory,
         "error": outcome.error,

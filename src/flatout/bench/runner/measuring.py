@@ -85,7 +85,10 @@ class Runner:
     def _trials(self, case: Case, failures: Mapping[str | None, str]) -> Iterator[Trial]:
         for name, candidate in candidates_of(case).items():
             moved = case.bytes if candidate.bytes is None else candidate.bytes
-            outcome = Outcome.blank(name, ours=candidate.ours, bytes=_as_float(moved))
+            flops = case.flops if candidate.flops is None else candidate.flops
+            outcome = Outcome.blank(
+                name, ours=candidate.ours, bytes=_as_float(moved), flops=_as_float(flops)
+            )
             trial = Trial(case, candidate, outcome, self.device)
             if candidate.requires and not _is_installed(candidate.requires):
                 trial.drop("skipped", f"{candidate.requires} is not installed")

@@ -28,6 +28,8 @@ from flatout.runtime.files import (
 )
 from flatout.runtime.progress import progress
 
+_EXIT_SECONDS = 10.0
+
 
 @dataclass(frozen=True)
 class Job:
@@ -61,6 +63,7 @@ def supervise(
     csv: Path | None = None,
     plot: Path | None = None,
     force: bool = False,
+    details: bool = False,
 ) -> Results:
     """Run the job, printing each case and rewriting `output` as soon as the case is done.
 
@@ -88,9 +91,10 @@ def supervise(
 
         remaining = [name for name in names if name not in done]
         results.pending = list(dict.fromkeys([*results.pending, *remaining]))
-        terminal.print_heading(results)
+        view = terminal.Details(results) if details else terminal.Overview(results)
+        view.print_heading()
         for case in results.cases:
-            terminal.print_case(case, results)
+            view.print_case(case)
         with progress("Measuring", len(remaining)) as advance:
             for name in remaining:
                 results.cases.append(worker.measure(name))
@@ -100,9 +104,9 @@ def supervise(
                 results.digests = worker.digests | results.digests
                 if output is not None:
                     results.save(output)
-                terminal.print_case(results.cases[-1], results)
+                view.print_case(results.cases[-1])
                 advance(1)
-    terminal.print_summary(results)
+    view.print_summary()
 
     if csv is not None:
         write_atomically(csv, tables.to_csv(results))
@@ -156,6 +160,7 @@ class Worker:
 
     def __init__(self, job: Job) -> None:
         self._job = job
+        self._is_idle = False
         self.digests: dict[str, str] = {}
         self._start()
 
@@ -193,12 +198,15 @@ class Worker:
                 self._start()
 
     def close(self) -> None:
+        """An idle worker is let exit by itself, so that it frees what the system would not."""
+        self._pipe.close()
+        if self._is_idle:
+            self._process.join(_EXIT_SECONDS)
         self._process.kill()
         self._process.join()
-        self._pipe.close()
 
     def _receive(self, timeout: float) -> Any:
-        candidate = None
+        candidate, self._is_idle = None, False
         while True:
             if not self._pipe.poll(timeout):
                 raise WorkerLostError(candidate, f"hung: no progress in {timeout:g} s")
@@ -215,6 +223,7 @@ class Worker:
             elif kind == "dying":
                 raise WorkerLostError(candidate, content)
             else:
+                self._is_idle = True
                 return content
 
     def _cause_of_death(self) -> str:
@@ -226,6 +235,9 @@ class Worker:
 def _serve(job: Job, pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    # Cases get the platform's default, as under `python`. Locks that are made for spawning, such
+    # as a progress bar's, would also be reported as leaked if this process had to be killed.
+    multiprocessing.set_start_method(None, force=True)
 
     import torch
 
@@ -250,7 +262,10 @@ def _serve(job: Job, pipe: Connection) -> None:
     monitor = Monitor.of(device)
     runner = Runner(device, job.seed, sampling, monitor, lambda name: pipe.send(("running", name)))
     while True:
-        request = pipe.recv()
+        try:
+            request = pipe.recv()
+        except EOFError:
+            return
         try:
             answer: Results | CaseResult
             if request is None:

@@ -67,7 +67,12 @@ def _case(workload: Workload, device: torch.device, *, compiled: bool, dense: bo
         )
     if dense and 4 * workload.tables * workload.rows * workload.width <= _LARGEST_DENSE_BYTES:
         contenders["uncompressed"] = Candidate(
-            bound(candidates.uncompressed), setup=True, reference=output_only, capturable=False
+            bound(candidates.uncompressed),
+            setup=True,
+            reference=output_only,
+            bytes=workload.uncompressed_bytes,
+            flops=0,  # It multiplies no matrices.
+            capturable=False,
         )
     if device.type == "cuda" and workload.fused and not workload.weighted:
         contenders["FBTT"] = Candidate(

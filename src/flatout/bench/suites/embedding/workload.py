@@ -1,6 +1,7 @@
 """What an embedding case trains on: its shapes, its ids, and the work that a step must do."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -82,13 +83,32 @@ class Workload:
 
     @property
     def bytes(self) -> int:
-        """Ids, weights, output and gradient; and the core rows in reach, read and written."""
-        per_table = 1 if self.distribution == "equal" else self.bags * self.bag_length
-        touched = sum(min(p, per_table) * math.prod(row) for p, *row in self.core_shapes)
+        return self._bytes_with(self.core_shapes)
+
+    @property
+    def uncompressed_bytes(self) -> int:
+        return self._bytes_with([(self.rows, self.width)])
+
+    def _bytes_with(self, shapes: Sequence[Sequence[int]]) -> int:
+        """Ids, weights, output and gradient; and the rows in reach, read and written."""
+        touched = sum(min(rows, self._distinct_ids) * math.prod(row) for rows, *row in shapes)
         passes = 4 if self.optimizer == "adagrad" else 2
         per_lookup = (8 if self.long_index else 4) + 4 * self.weighted
         per_table_floats = 2 * self.bags * self.width + passes * touched
         return self.lookups * per_lookup + 4 * self.tables * per_table_floats
+
+    @property
+    def _distinct_ids(self) -> int:
+        """About how many one table is asked for in a batch."""
+        draws = self.bags * self.bag_length
+        if self.distribution == "equal":
+            return 1
+        if self.alpha <= 1:
+            return draws
+        # Karlin's law for the number of distinct values in draws from Zipf's distribution.
+        zeta = float(torch.special.zeta(torch.tensor(self.alpha, dtype=torch.float64), 1))
+        expected = math.gamma(1 - 1 / self.alpha) * (draws / zeta) ** (1 / self.alpha)
+        return min(math.ceil(expected), draws)
 
     def inputs(self, device: torch.device) -> Inputs:
         cores = [
