@@ -1,6 +1,7 @@
 """The way from a public function to a launch, or else to torch, which is the same in every family.
 
-1. `recall` repeats a call that has run before. On small tensors there is time for nothing more.
+1. A CPU tensor goes straight to torch, and `recall` repeats a call that has run before. On small
+   tensors there is time for nothing more.
 2. The family's cached planner gives a plan for the layouts, or None for a call that is invalid,
    that no kernel covers, or that eager does as well.
 3. The plan runs: through `remember` into new tensors, or through `Plan.execute` into an `out`.
@@ -38,6 +39,11 @@ Replacements = Mapping[str, Callable[..., Any]]
 def is_traceable(tensor: object) -> bool:
     """`is_ordinary`, as far as `torch.compile` can tell."""
     return type(tensor) in PLAIN_TYPES and not is_in_functorch()
+
+
+def is_for_the_cpu(tensor: object) -> bool:
+    """Whether torch gets the call whatever its other arguments, so that they need no look."""
+    return type(tensor) in PLAIN_TYPES and tensor.is_cpu and current_backend() != "triton"  # type: ignore[attr-defined]
 
 
 def needs_grad(*values: object) -> bool:

@@ -15,6 +15,7 @@ from flatout.ops.routing import (
     KERNEL_DTYPES,
     Replacements,
     fall_back,
+    is_for_the_cpu,
     is_traceable,
     recall,
     remember,
@@ -59,6 +60,8 @@ def index(input: Tensor, indices: Any, *, validate: bool = False) -> Tensor:
     """
     raise_pending_fault()
     if not (validate or indices is None or is_dynamo_compiling()):
+        if is_for_the_cpu(input):
+            return input[indices]
         result = recall("index", input, indices)
         if result is not None:
             return result

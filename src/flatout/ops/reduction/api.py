@@ -20,6 +20,7 @@ from flatout.ops.routing import (
     KernelMode,
     Replacements,
     fall_back,
+    is_for_the_cpu,
     needs_grad,
     plain_dim,
     recall,
@@ -115,7 +116,10 @@ def min(
 
 def _find(name: str, input: Tensor, dim: Any, keepdim: bool, out: Any) -> Any:
     raise_pending_fault()
-    if type(dim) is not int and (dim is None or isinstance(dim, Tensor)):
+    if type(dim) is int:
+        if out is None and not is_dynamo_compiling() and is_for_the_cpu(input):
+            return getattr(torch, name)(input, dim, keepdim)
+    elif dim is None or isinstance(dim, Tensor):
         if keepdim:
             raise TypeError(f"keepdim is {keepdim!r}; it must be False unless dim is an integer")
         if dim is not None:
@@ -128,6 +132,7 @@ def _suits_eager(name: str, input: Tensor, dim: Dims, dtype: torch.dtype | None 
         type(input) in PLAIN_TYPES
         and (
             input.numel() < _FEWEST_ELEMENTS
+            or input.is_cpu
             or (name not in _FINDERS and _eager_sums_well(input, dim, dtype))
         )
         and current_backend() != "triton"

@@ -15,7 +15,7 @@ Options = tuple[str, str, bool]  # mode, padding_mode and align_corners
 
 def sample(image: Tensor, grid: Tensor, options: Options) -> Tensor:
     samples = torch.grid_sampler_2d(_widened(image), _finite(grid, options), *_numbered(options))
-    return samples.to(image.dtype)
+    return samples if samples.dtype is image.dtype else samples.to(image.dtype)
 
 
 def sample_backward(
@@ -29,11 +29,16 @@ def sample_backward(
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(working_dtype(tensor.dtype))
+    dtype = working_dtype(tensor.dtype)
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
 def _finite(grid: Tensor, options: Options) -> Tensor:
     grid = _widened(grid)
+    if grid.is_cpu:  # Where looking needs no sync, one read spares five passes.
+        least, most = grid.detach().aminmax()
+        if least.item() > -FAR and most.item() < FAR:
+            return grid
     stand_in = -1.0 if options[1] == "reflection" else torch.where(grid > 0, OUTSIDE, -OUTSIDE)
     return torch.where(grid.abs() < FAR, grid, stand_in)
 

@@ -14,6 +14,7 @@ from flatout.ops.routing import (
     Replacements,
     backend_to_save,
     fall_back,
+    is_for_the_cpu,
     is_traceable,
     needs_grad,
     plain_dim,
@@ -34,6 +35,9 @@ if TYPE_CHECKING:
     from flatout.ops.scan.plan import ScanPlan
 
 Pair = tuple[Tensor, Tensor]
+_EAGER = {
+    name: getattr(torch, name) for name in ("cumsum", "cumprod", "logcumsumexp", *WITH_INDICES)
+}
 _PAIR_TYPES = {name: getattr(torch.return_types, name) for name in WITH_INDICES}
 
 
@@ -58,6 +62,8 @@ def cumsum(
     raise_pending_fault()
     # `_scan` starts the same way, but eager's cumsum is too quick to leave time for calling it.
     if out is None and type(dim) is int and not is_dynamo_compiling():
+        if dtype is None and is_for_the_cpu(input):
+            return torch.cumsum(input, dim)
         result = recall(("cumsum", dim, dtype), input)
         if result is not None:
             return result
@@ -114,6 +120,13 @@ def cummax(input: Tensor, dim: int, *, out: Pair | None = None) -> torch.return_
 def _scan(name: str, input: Tensor, dim: int, dtype: torch.dtype | None, out: Any) -> Any:
     raise_pending_fault()
     if out is None and type(dim) is int and not is_dynamo_compiling():
+        # The gradient of `logcumsumexp` is not torch's.
+        if (
+            dtype is None
+            and is_for_the_cpu(input)
+            and not (name == "logcumsumexp" and input.requires_grad)
+        ):
+            return _EAGER[name](input, dim)
         result = recall((name, dim, dtype), input)
         if result is not None:
             return result
@@ -147,7 +160,7 @@ def _packaged(name: str, results: Sequence[Tensor]) -> Any:
 def _by_torch(name: str, input: Tensor, dim: int, dtype: torch.dtype | None, out: Any) -> Any:
     """torch's scan, but for its sums in half precision and its gradient of `logcumsumexp`."""
     options = {} if dtype is None else {"dtype": dtype}
-    by_torch = functools.partial(fall_back, getattr(torch, name), input, dim, out=out, **options)
+    by_torch = functools.partial(fall_back, _EAGER[name], input, dim, out=out, **options)
     if name in WITH_INDICES or not isinstance(input, Tensor):
         return by_torch()
     if not is_compiling() and current_backend() == "triton":
@@ -287,7 +300,4 @@ def _replacement(name: str, input: Tensor, dim: int, dtype: torch.dtype | None =
     return plan.as_function(tuple if name in WITH_INDICES else None)(input) if plan else None
 
 
-REPLACEMENTS: Replacements = {
-    name: functools.partial(_replacement, name)
-    for name in ("cumsum", "cumprod", "logcumsumexp", *WITH_INDICES)
-}
+REPLACEMENTS: Replacements = {name: functools.partial(_replacement, name) for name in _EAGER}
