@@ -11,6 +11,7 @@ import flatout
 from flatout.runtime import precision
 from flatout.runtime.backend import triton_installed
 from support.ahead_of_time import Compiler, cards_named
+from support.c_compiler import build_quickly
 from support.hints import check_hints
 from support.interpreter import patch_language_once_a_launch, skip_overflow_checks
 
@@ -21,6 +22,8 @@ if not HAS_GPU:
         check_hints()
         skip_overflow_checks()
         patch_language_once_a_launch()
+
+build_quickly()
 
 # Test tensors are small, and pytest-xdist already fills the cores.
 torch.set_num_threads(1)

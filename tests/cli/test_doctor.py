@@ -7,6 +7,7 @@ from flatout.bench.doctor import KERNEL_CHECKS
 from flatout.runtime.backend import why_no_kernels
 from flatout.runtime.launch import Launch
 from support.ahead_of_time import CARDS
+from support.c_compiler import building_with
 from support.command import run_flatout
 
 
@@ -46,6 +47,15 @@ def test_doctor_says_why_a_card_takes_the_reference_path(monkeypatch, card, reas
     monkeypatch.setattr(doctor, "why_no_kernels", why_no_kernels.__wrapped__)
     texts = [finding.text for finding in doctor._paths(torch.device("cuda", 0))]
     assert sum(reason in text for text in texts) == features
+
+
+def test_doctor_says_what_to_install_without_a_compiler(capsys, monkeypatch):
+    monkeypatch.setenv("CC", "absent")
+    monkeypatch.setattr(doctor, "KERNEL_CHECKS", ())
+    with building_with([]):
+        done = run_flatout(capsys, "doctor")
+    assert "there is no C compiler, so optimizers on the CPU run as PyTorch calls" in done.out
+    assert "apt-get install gcc" in done.out
 
 
 def test_what_is_missing_comes_with_its_remedy(capsys, monkeypatch):

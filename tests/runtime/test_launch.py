@@ -1,3 +1,4 @@
+import sysconfig
 import weakref
 from unittest import mock
 
@@ -87,6 +88,27 @@ def test_a_launch_keeps_its_kernel_loaded(loaded_kernels):
     assert len(loaded_kernels) == 1
     del launch
     assert not loaded_kernels
+
+
+@pytest.mark.parametrize(
+    ("compiler", "has_headers", "message"),
+    [
+        ("absent", True, "needs a C compiler, .* `apt-get install gcc libc6-dev`"),
+        ("true", False, r"needs Python's headers, .* `apt-get install python3.\d+-dev`"),
+        ("true", True, "^another cause$"),
+    ],
+)
+def test_a_first_call_says_what_to_install(
+    compiler, has_headers, message, loaded_kernels, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setitem(sysconfig.get_config_vars(), "INCLUDEPY", str(tmp_path))
+    if has_headers:
+        (tmp_path / "Python.h").touch()
+    Launch(mock.Mock(params=[]))(torch.ones(4))  # As when Triton's cache has the launcher.
+    monkeypatch.setattr(Launch, "compile", mock.Mock(side_effect=RuntimeError("another cause")))
+    with pytest.raises(RuntimeError, match=message):
+        Launch(mock.Mock(params=[]))(torch.ones(4))
 
 
 @pytest.mark.parametrize(("is_amd", "kernels"), [(False, 1), (True, 2)])

@@ -1,7 +1,8 @@
 """What every optimizer promises. Subclass `OptimizerContract`, with a fixture `make`.
 
 `make(params, **options)` builds the optimizer, with a learning rate that suits the small problems
-here. The tests run on `device` with the default backend, so on a GPU they run the kernels.
+here. The tests run on `device` with the default backend, so on a GPU they run the kernels,
+and on a CPU the loops in C.
 """
 
 import copy
@@ -111,12 +112,13 @@ class OptimizerContract:
 
     def test_kernels_agree_with_the_reference(self, make, device):
         results = {}
-        for backend in ("reference", "triton"):
+        for backend in ("reference", "triton", "auto"):
             params = make_params(self.shapes[:2], device)
             start = joined(params)
             with flatout.backend(backend):
                 results[backend] = train(make(params), params, 3) - start
         assert relative_error(results["triton"], results["reference"]) < self.tolerance
+        assert relative_error(results["auto"], results["reference"]) < self.tolerance
 
     @pytest.mark.parametrize("storage", range(3))
     def test_resumes_bit_for_bit(self, make, device, storage):

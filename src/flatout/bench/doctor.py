@@ -1,7 +1,5 @@
 """`flatout doctor`: what will run on this machine, and whether its kernels are right."""
 
-import os
-import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +11,7 @@ from flatout import ops, optim, padding
 from flatout.bench.machine import Monitor, installed_version, resolve_device, versions
 from flatout.bench.runner.measuring import one_line
 from flatout.embedding import TTEmbeddingBag
+from flatout.runtime import native
 from flatout.runtime.backend import (
     Backend,
     backend,
@@ -28,7 +27,7 @@ from flatout.sparse_coding import fista
 
 # Each feature's kernels, whether they need tensor cores, and what runs in their place.
 _FEATURES = {
-    "optim": ("fused multi-tensor kernels", False, "PyTorch reference"),
+    "optim": ("fused multi-tensor kernels", False, "PyTorch reference, or loops in C on the CPU"),
     "optim's matrix products": ("tensor-core kernels", True, "PyTorch reference"),
     "sparse_coding": ("tensor-core kernels", True, "PyTorch reference"),
     "embedding": ("tensor-train kernels", True, "PyTorch reference"),
@@ -79,6 +78,7 @@ def diagnose() -> list[Finding]:
     return [
         Finding("Versions", software),
         *_devices(monitor),
+        *_build_tools(),
         *_backend(device),
         *_optional_packages(),
     ]
@@ -102,6 +102,18 @@ def _devices(monitor: Monitor) -> Iterator[Finding]:
     else:
         advice = "For kernels, install a CUDA build of torch on a machine with an NVIDIA GPU."
         yield Finding("GPU", "none: this is a CPU build of torch", advice)
+
+
+def _build_tools() -> Iterator[Finding]:
+    if reason := native.why_no_builds():
+        text = (
+            f"{reason}, so optimizers on the CPU run as PyTorch calls, at a fraction of the speed"
+        )
+        yield Finding("C compiler", text, "Install gcc or clang, or name one in CC.")
+    else:
+        yield Finding("C compiler", "works: optimizers on the CPU run as fused loops")
+    if triton_installed() and (advice := native.what_triton_lacks()):
+        yield Finding("Triton's launchers", "cannot be built", advice)
 
 
 def _backend(device: torch.device) -> Iterator[Finding]:
@@ -164,11 +176,9 @@ def _check_kernels(check: KernelCheck, device: torch.device) -> Finding:
 def _kernel_advice() -> str:
     if interpreting():
         return "Triton 3.6's interpreter needs an older NumPy: pip install 'numpy<2.4'."
-    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        return "Triton needs a C compiler and Python's headers: install gcc and python3-dev."
-    return (
-        "Check that Python's headers are installed and that TRITON_CACHE_DIR is writable, then "
-        "reinstall torch with the Triton that it pins. Until then, set FLATOUT_BACKEND=reference."
+    return native.what_triton_lacks() or (
+        "Check that TRITON_CACHE_DIR is writable, then reinstall torch with the Triton that it "
+        "pins. Until then, set FLATOUT_BACKEND=reference."
     )
 
 

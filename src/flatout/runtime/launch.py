@@ -8,6 +8,7 @@ from torch import Tensor
 
 from flatout.runtime import private
 from flatout.runtime.backend import interpreting
+from flatout.runtime.native import what_triton_lacks
 
 Grid = tuple[int, ...]
 _IS_AMD = torch.version.hip is not None
@@ -96,10 +97,17 @@ class Launch:
         return self._kernel.warmup(*arguments, grid=self._grid, **self._fixed)
 
     def _load(self, arguments: Sequence[Any]) -> _Loaded:
-        compiled = self.compile(*arguments)
+        try:
+            compiled = self.compile(*arguments)
+            launcher = private.load_kernel(compiled)
+        except Exception as error:
+            # Only now, since launchers that are in Triton's cache need no compiler.
+            if advice := what_triton_lacks():
+                raise RuntimeError(advice) from error
+            raise
         defaults = list(private.kernel_defaults(self._kernel).items())[len(arguments) :]
         trailing = tuple(self._fixed.get(name, default) for name, default in defaults)
-        return compiled, *private.load_kernel(compiled), trailing
+        return compiled, *launcher, trailing
 
     def _interpret(self, axes: Grid, arguments: Sequence[Any]) -> None:
         import numpy

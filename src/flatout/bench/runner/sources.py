@@ -154,7 +154,11 @@ def changed_files(digests: Mapping[str, str], inputs: Iterable[str]) -> list[str
 
 def _digest(name: str) -> str:
     """Empty for a file that cannot be read."""
-    paths = sorted(_PACKAGE.rglob("*.py")) if name == _FLATOUT else [Path(name)]
+    paths = (
+        sorted([*_PACKAGE.rglob("*.py"), *_PACKAGE.rglob("*.[ch]")])
+        if name == _FLATOUT
+        else [Path(name)]
+    )
     total = hashlib.sha256()
     try:
         for path in filter(Path.is_file, paths):  # Reading a pipe or a device might never end.

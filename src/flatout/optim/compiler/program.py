@@ -41,6 +41,11 @@ class Round:
         return [*(slot.new for slot in self.stores), *summands, *self.fills.values()]
 
     @functools.cached_property
+    def given_scalars(self) -> list[Node]:
+        """Those that come from outside the batch."""
+        return [node for node in self.scalars if node.op in ("hyper", "total")]
+
+    @functools.cached_property
     def buffers(self) -> list[Buffer]:
         """The stage buffers that the pass reads, and then those that it fills."""
         return [*(node for node in self.nodes if node.op == "output"), *self.fills]

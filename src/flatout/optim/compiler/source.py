@@ -104,20 +104,15 @@ class _Body:
         return "\n".join(self._lines)
 
 
-def given_scalars(current: Round) -> list[Node]:
-    """The scalar kernel's own arguments. Those that are tensors go before the others."""
-    return [node for node in current.scalars if node.op in ("hyper", "total")]
-
-
 def scalar_source(
     program: Program, columns: Columns, index: int, tensors: Collection[Node], *, collected: bool
 ) -> str:
-    """The scalar kernel of round `index`. The arguments for `tensors` are pointers.
+    """The scalar kernel of round `index`. The arguments for `tensors` are pointers, and go first.
 
     If the sums are `collected`, `partials_ptr` has them whole, in a row for each tensor.
     """
     current, body = program.rounds[index], _Body()
-    arguments = {node: f"given_{at}" for at, node in enumerate(given_scalars(current))}
+    arguments = {node: f"given_{at}" for at, node in enumerate(current.given_scalars)}
     earlier = (arg for node in current.scalars if node.op != "total" for arg in node.args)
     for node in dict.fromkeys(earlier):
         if node.op == "constant" and index:

@@ -16,6 +16,7 @@ from flatout.optim.compiler.graph import Node
 from flatout.optim.compiler.program import Buffer, Program, Round
 from flatout.optim.compiler.table import NO_GRADIENT
 from flatout.optim.compiler.tracing import Call, Settings
+from flatout.optim.executor import native
 from flatout.optim.executor.formats import PARAM, StateDict, Strides, has_strides, with_strides
 from flatout.optim.executor.reference import ReferenceRunner
 from flatout.optim.executor.runner import Gradients, Operands, Runner, Scalar
@@ -81,7 +82,7 @@ class Batch:
         ]
         operands = _operands(program, members, walked, grad_dtype)
         self._device = operands.device
-        self._runner = _runner_type(walked[0])(program, operands)
+        self._runner = _runner_type(program, walked[0])(program, operands)
 
         self.stack: Stack | None = None
         if program.stages:
@@ -199,12 +200,14 @@ def _operands(
     )
 
 
-def _runner_type(param: Tensor) -> type[Runner]:
-    if not use_kernel(param):
-        return ReferenceRunner
-    from flatout.optim.executor.fused import FusedRunner
+def _runner_type(program: Program, param: Tensor) -> type[Runner]:
+    if use_kernel(param):
+        from flatout.optim.executor.fused import FusedRunner
 
-    return FusedRunner
+        return FusedRunner
+    if native.can_run(program, param.device):
+        return native.NativeRunner
+    return ReferenceRunner
 
 
 class _Gatherer:
@@ -230,11 +233,14 @@ class _Gatherer:
         keys = [key for key in program.keys if key != PARAM]
         keys += (slot.name for slot in program.scalar_slots)
         # Code that offloads state by freeing its storage frees all of it, so one member's will do.
+        # On the CPU any tensor's may move, to be shared with another process.
         self._sentinels = [
             local(member.state[key])
             for member in members
             for key in keys
-            if not watch_tensor(local(member.state[key])) or member is members[0]
+            if not watch_tensor(local(member.state[key]))
+            or member is members[0]
+            or member.tensor.is_cpu
         ]
         self._sentinel_addresses = list(map(_address, self._sentinels))
         # torch holds a gradient to its parameter's shape, device and `grad_dtype`. So for these,

@@ -8,16 +8,15 @@ import struct
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor
 
 from flatout.optim.compiler import kernels
 from flatout.optim.compiler.graph import Node
 from flatout.optim.compiler.program import Buffer, Program
-from flatout.optim.compiler.source import given_scalars, pass_source, scalar_source, writer_source
+from flatout.optim.compiler.source import pass_source, scalar_source, writer_source
 from flatout.optim.compiler.table import Column, Columns, lanes_for
-from flatout.optim.executor.runner import Gradients, Operands, Scalar
+from flatout.optim.executor.runner import Gradients, Operands, Scalar, fill_table
 from flatout.runtime.cache import cached
 from flatout.runtime.device import is_capturing
 from flatout.runtime.integers import ceil_div
@@ -36,10 +35,10 @@ class FusedRunner:
         self._columns = Columns(program)
         self._tile = self._columns.tile
         self._blocks = sum(ceil_div(length, self._tile.block) for length in operands.lengths)
-        self._given = [given_scalars(current) for current in program.rounds]
+        self._given = [current.given_scalars for current in program.rounds]
         self._launches: dict[Hashable, Any] = {}
 
-        self._table = upload(_fill_table(self._columns, operands), device)
+        self._table = upload(fill_table(self._columns, operands, self._tile.block), device)
         self._doubles = self._table.view(torch.float64)
         # The tensor that each block belongs to: the last that starts at or before it.
         self._row_of_block = torch.searchsorted(
@@ -132,25 +131,6 @@ class FusedRunner:
 
     def end(self) -> None:
         self._collected = None
-
-
-def _fill_table(columns: Columns, operands: Operands) -> Tensor:
-    lengths = numpy.array(operands.lengths, dtype=numpy.int64)
-    blocks = -(-lengths // columns.tile.block)
-    table = numpy.zeros((len(lengths), columns.width), dtype=numpy.int64)
-    table[:, Column.LENGTH] = lengths
-    table[:, Column.FIRST_BLOCK] = blocks.cumsum() - blocks
-    table[:, Column.STACK_OFFSET] = lengths.cumsum() - lengths
-    table[:, Column.WHOLE_LENGTH] = operands.whole_lengths
-    table[:, Column.FIRST_ELEMENT] = operands.first_elements
-    table[:, Column.SEED] = operands.seeds
-    for key, column in (columns.addresses | columns.scalar_addresses).items():
-        table[:, column] = [tensor.data_ptr() for tensor in operands.stored[key]]
-    for column in columns.addresses.values():
-        table[:, Column.ADDRESS_BITS] |= table[:, column]
-    for node, column in columns.measures.items():
-        table.view(numpy.float64)[:, column] = operands.measures[node]
-    return torch.from_numpy(table)
 
 
 def upload(words: Tensor, device: torch.device) -> Tensor:

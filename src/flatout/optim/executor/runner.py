@@ -4,11 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import numpy
 import torch
 from torch import Tensor
 
 from flatout.optim.compiler.graph import Node
 from flatout.optim.compiler.program import Buffer, Program
+from flatout.optim.compiler.table import Column, Columns
 
 Scalar = float | Tensor
 
@@ -63,3 +65,23 @@ class Runner(Protocol):
 
     def end(self) -> None:
         """Let go of the gradients."""
+
+
+def fill_table(columns: Columns, operands: Operands, block: int) -> Tensor:
+    """The lasting words of each tensor's row, for passes that take `block` elements at a time."""
+    lengths = numpy.array(operands.lengths, dtype=numpy.int64)
+    blocks = -(-lengths // block)
+    table = numpy.zeros((len(lengths), columns.width), dtype=numpy.int64)
+    table[:, Column.LENGTH] = lengths
+    table[:, Column.FIRST_BLOCK] = blocks.cumsum() - blocks
+    table[:, Column.STACK_OFFSET] = lengths.cumsum() - lengths
+    table[:, Column.WHOLE_LENGTH] = operands.whole_lengths
+    table[:, Column.FIRST_ELEMENT] = operands.first_elements
+    table[:, Column.SEED] = operands.seeds
+    for key, column in (columns.addresses | columns.scalar_addresses).items():
+        table[:, column] = [tensor.data_ptr() for tensor in operands.stored[key]]
+    for column in columns.addresses.values():
+        table[:, Column.ADDRESS_BITS] |= table[:, column]
+    for node, column in columns.measures.items():
+        table.view(numpy.float64)[:, column] = operands.measures[node]
+    return torch.from_numpy(table)

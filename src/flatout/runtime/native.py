@@ -1,0 +1,95 @@
+"""The machine's C compiler, which Triton needs for its launchers and the CPU for fused loops."""
+
+import ctypes
+import functools
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from importlib import resources
+from pathlib import Path
+
+import torch
+
+from flatout.runtime.backend import current_backend
+from flatout.runtime.cache import cached
+
+C_TYPES = {torch.float32: "float", torch.float64: "double"}
+
+# Without fused multiply-adds, every processor gives the same bits, so unlike replicas agree.
+_EXACT = ["-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
+_FAST = ["-O3", "-fopenmp-simd"]
+if platform.machine() == "x86_64":  # Every 64-bit Arm has its vector unit by default.
+    _FAST += ["-march=native", "-mprefer-vector-width=512"]
+_TRIAL = "double trial(double x) { return exp(x); }"
+
+
+@cached
+def build(source: str) -> ctypes.CDLL:
+    """C `source`, after `loops.h`, built for this processor and loaded. It leaves no file."""
+    text = _header() + source
+    with tempfile.TemporaryDirectory(prefix="flatout-") as folder:
+        library = str(Path(folder, "built.so"))
+        flags = [*_EXACT, *_FAST, "-shared", "-fPIC", "-x", "c", "-", "-o", library, "-lm"]
+        done = subprocess.run([*_compiler(), *flags], input=text, capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(f"the C compiler failed: {done.stderr.strip()}")
+        return ctypes.CDLL(library)
+
+
+def is_chosen() -> bool:
+    """Whether work on CPU tensors goes to loops in C, where a feature has them."""
+    return current_backend() == "auto" and not why_no_builds()
+
+
+@functools.cache
+def why_no_builds() -> str | None:
+    """What keeps `build` from working here, if anything does."""
+    if os.name != "posix":
+        return "C code is built only on Linux and macOS"
+    if not _compiler():
+        return "there is no C compiler"
+    try:
+        build(_TRIAL)
+    except (OSError, RuntimeError) as error:  # No headers, say, or nowhere to run a library from.
+        return str(error).splitlines()[0]
+    return None
+
+
+def what_triton_lacks() -> str | None:
+    """A sentence on what to install, if Triton cannot build its launchers. Slim images lack it."""
+    missing = {}
+    if not _compiler():
+        missing["a C compiler"] = "gcc libc6-dev"
+    if not Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").exists():
+        missing["Python's headers"] = "python{}.{}-dev".format(*sys.version_info)
+    if not missing:
+        return None
+    return (
+        f"Triton needs {' and '.join(missing)}, which this machine lacks. On Debian or Ubuntu, run "
+        f"`apt-get install {' '.join(missing.values())}`, or else set FLATOUT_BACKEND=reference."
+    )
+
+
+def _header() -> str:
+    # Threads of our own would compete with torch's, which spin for a while after each of its ops.
+    start_team = getattr(ctypes.CDLL(None), "GOMP_parallel", 0)
+    address = ctypes.cast(start_team, ctypes.c_void_p).value or 0
+    text = resources.files(__package__).joinpath("loops.h").read_text("utf-8")
+    return f"#define THREAD_POOL {address}ul\n{text}"
+
+
+def _compiler() -> list[str]:
+    """The command that Triton would choose, or nothing."""
+    # Without Apple's tools, its gcc is a stub that opens a window to install them.
+    if (
+        sys.platform == "darwin"
+        and subprocess.run(["xcode-select", "-p"], capture_output=True).returncode
+    ):
+        return []
+    choices = [shlex.split(os.environ["CC"])] if os.environ.get("CC") else [["gcc"], ["clang"]]
+    return next((command for command in choices if shutil.which(command[0])), [])
