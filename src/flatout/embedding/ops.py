@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from flatout.embedding import reference
+from flatout.embedding import native, reference
 from flatout.embedding.fused import Accumulator, FreeList, FusedOptimizer, PendingStep, report
 from flatout.embedding.inputs import Batch, Spec, Unpooled
 from flatout.runtime.backend import use_kernel
@@ -127,7 +127,7 @@ class _ReferencePasses:
 
     def forward(self, cores: Sequence[Tensor]) -> Tensor:
         self.resume(cores)
-        return reference.forward(cores, self._batch, self._spec, self._indices)
+        return self._path(cores).forward(cores, self._batch, self._spec, self._indices)
 
     def resume(self, cores: Sequence[Tensor]) -> None:
         """Get ready for backward, if forward was run by another object."""
@@ -144,7 +144,7 @@ class _ReferencePasses:
     def gradients(
         self, cores: Sequence[Tensor], gradient: Tensor, dtype: torch.dtype
     ) -> list[Tensor]:
-        totals = reference.gradients(cores, self._spec, self._indices, gradient)
+        totals = self._path(cores, gradient).gradients(cores, self._spec, self._indices, gradient)
         return [total.to(dtype) for total in totals]
 
     def accumulate(self, cores: Sequence[Tensor], gradient: Tensor, pending: PendingStep) -> None:
@@ -152,6 +152,9 @@ class _ReferencePasses:
         pending.runs_kernels = False
         for index, total in enumerate(self.gradients(cores, gradient, gradient.dtype)):
             pending.add(index, total)
+
+    def _path(self, cores: Sequence[Tensor], *others: Tensor) -> Any:
+        return native if native.can_run(cores, self._spec, self._indices, *others) else reference
 
 
 class _KernelPasses:

@@ -26,25 +26,31 @@ def find_indices(batch: Batch, spec: Spec) -> Indices:
     """Check the batch, and find each look-up's core rows, output row and weight."""
     ids, per_table = batch.ids.flatten().long(), batch.bags_per_table(spec)
     bag = _bag_of_each_id(batch, spec, per_table * len(batch.tables))
-    position = (bag >= 0).nonzero()[:, 0]
-    table = bag[position] // max(per_table, 1)
-    entry = batch.tables[table]
-    own = entry[:, 0] >= 0
-    is_bad = own & ((ids[position] < 0) | (ids[position] >= entry[:, 1]))
+    table = bag // max(per_table, 1)
+    entry = batch.tables.index_select(0, table.clamp_min(0))
+    place, size, padding = entry[:, :SITE].unbind(1)
+    own = (bag >= 0) & (place >= 0)
+    is_bad = own & ((ids < 0) | (ids >= size))
     if is_bad.any():
-        reports = torch.stack([entry[:, SITE] + 1 + table, ids[position], entry[:, 1]], dim=1)
+        reports = torch.stack([entry[:, SITE] + 1 + table, ids, size], dim=1)
         raise IndexError(fault_message(*reports[is_bad][0].tolist()))
-    counts = own & (ids[position] != entry[:, 2])
-    position, entry = position[counts], entry[counts]
 
     place_value, radix, first_row = entry[:, DIGITS:].unflatten(1, (-1, 3)).unbind(2)
-    core_rows = first_row + ids[position, None] // place_value % radix
-    targets = bag[position] % max(per_table, 1) * spec.own_tables + entry[:, 0]
-    bags = torch.full_like(ids, -1).index_copy_(0, position, targets)
-    scales = (
-        torch.ones_like(position) if batch.weights is None else batch.weights.flatten()[position]
-    )
-    return Indices(bags, core_rows, position if spec.pooling == "none" else targets, scales)
+    core_rows = first_row + ids[:, None] // place_value % radix
+    bags = (bag - table * per_table) * spec.own_tables + place
+    targets = torch.arange(len(ids), device=ids.device) if spec.pooling == "none" else bags
+    # A copy, since the caller may refill the weights before backward.
+    scales = torch.ones_like(ids) if batch.weights is None else batch.weights.flatten().clone()
+    counts = own & (ids != padding)
+    if counts.all():
+        return Indices(bags, core_rows, targets, scales)
+    return Indices(bags.where(counts, -1), core_rows[counts], targets[counts], scales[counts])
+
+
+def scales_of(indices: Indices, spec: Spec, dtype: torch.dtype) -> Tensor:
+    """The factor with which each look-up enters its row of the output."""
+    scales, targets = indices.scales.to(dtype), indices.targets
+    return scales / targets.bincount()[targets] if spec.pooling == "mean" else scales
 
 
 def forward(cores: Sequence[Tensor], batch: Batch, spec: Spec, indices: Indices) -> Tensor:
@@ -113,10 +119,7 @@ def _runs(
 ) -> Iterator[tuple[Tensor, Tensor, Tensor, list[Tensor]]]:
     """Runs of look-ups: their core rows, targets, weights and slices [run, left, q, right]."""
     dtype = working_dtype(cores[0].dtype)
-    _, core_rows, targets, scales = indices
-    scales = scales.to(dtype)
-    if spec.pooling == "mean":
-        scales = scales / targets.bincount()[targets]
+    core_rows, targets, scales = indices.core_rows, indices.targets, scales_of(indices, spec, dtype)
     shapes = spec.row_shapes()
     length = max(_GATHERED_ELEMENTS // max(math.prod(shape) for shape in shapes), 1)
     for start in range(0, len(targets), length):

@@ -84,6 +84,12 @@ def apply_rule(
 ) -> None:
     weight = parameter.to(gradient.dtype)
     direction, new_state = rule.direction(weight, gradient, step.eps, *state)
+    if parameter.is_cpu and step.seed is None:  # The status can be read, and no copy is needed.
+        if not is_faulty(step.status):
+            parameter.sub_(direction, alpha=float(step.lr))
+            for old, new in zip(state, new_state, strict=True):
+                old.copy_(new)
+        return
     weight = weight - step.lr * direction
     if step.seed is not None:
         weight = round_stochastically(weight, parameter.dtype, step.seed)

@@ -1,0 +1,1 @@
+from support.c_compiler import backend  # noqa: F401
