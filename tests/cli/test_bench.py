@@ -46,7 +46,7 @@ def test_the_headline_covers_all_five_features(tmp_path, capsys):
     saved = Results.load(tmp_path / "out.json")
     assert saved.complete
     assert len({case.group for case in saved.cases}) >= len(SUITES)
-    assert ("reference path" in done.out) != torch.cuda.is_available()
+    assert ("CPU path" in done.out) != torch.cuda.is_available()
 
 
 def test_a_users_file_with_filters_a_table_and_a_plot(tmp_path, capsys):

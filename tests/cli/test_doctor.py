@@ -54,7 +54,7 @@ def test_doctor_says_what_to_install_without_a_compiler(capsys, monkeypatch):
     monkeypatch.setattr(doctor, "KERNEL_CHECKS", ())
     with building_with([]):
         done = run_flatout(capsys, "doctor")
-    assert "there is no C compiler, so optimizers on the CPU run as PyTorch calls" in done.out
+    assert "there is no C compiler, so optim and embedding run several times slower" in done.out
     assert "apt-get install gcc" in done.out
 
 

@@ -27,7 +27,7 @@ from flatout.sparse_coding import fista
 
 # Each feature's kernels, whether they need tensor cores, and what runs in their place.
 _FEATURES = {
-    "optim": ("fused multi-tensor kernels", False, "PyTorch reference, or loops in C on the CPU"),
+    "optim": ("fused multi-tensor kernels", False, "PyTorch reference"),
     "optim's matrix products": ("tensor-core kernels", True, "PyTorch reference"),
     "sparse_coding": ("tensor-core kernels", True, "PyTorch reference"),
     "embedding": ("tensor-train kernels", True, "PyTorch reference"),
@@ -106,12 +106,13 @@ def _devices(monitor: Monitor) -> Iterator[Finding]:
 
 def _build_tools() -> Iterator[Finding]:
     if reason := native.why_no_builds():
-        text = (
-            f"{reason}, so optimizers on the CPU run as PyTorch calls, at a fraction of the speed"
-        )
+        text = f"{reason}, so optim and embedding run several times slower on the CPU"
         yield Finding("C compiler", text, "Install gcc or clang, or name one in CC.")
     else:
-        yield Finding("C compiler", "works: optimizers on the CPU run as fused loops")
+        yield Finding(
+            "C compiler",
+            "works: on the CPU, fused loops replace the optim and embedding references",
+        )
     if triton_installed() and (advice := native.what_triton_lacks()):
         yield Finding("Triton's launchers", "cannot be built", advice)
 

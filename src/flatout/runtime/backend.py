@@ -23,9 +23,10 @@ def backend(name: Backend) -> Iterator[None]:
     """Choose the path that Flatout calls take inside the block, on this thread.
 
     Args:
-        name: `"auto"` runs kernels on CUDA tensors and the PyTorch reference elsewhere.
-            `"triton"` runs a kernel or raises. `"reference"` never runs one. Outside any block,
-            the environment variable `FLATOUT_BACKEND` decides; it is read at the first call.
+        name: `"auto"` runs kernels on CUDA tensors, loops in C for some work on the CPU, and the
+            PyTorch reference otherwise. `"triton"` runs a kernel or raises. `"reference"` runs only
+            PyTorch. Outside any block, the environment variable `FLATOUT_BACKEND` decides; it is
+            read at the first call.
     """
     import torch
 

@@ -31,7 +31,7 @@ def test_a_sweep_makes_a_case_of_every_combination(device, tmp_path, capsys):
     assert results.environment.device == device.type
     printed = capsys.readouterr().out
     assert "[red]mine" in printed
-    assert ("reference path" in printed) == (device.type == "cpu")
+    assert ("CPU path" in printed) == (device.type == "cpu")
     results.save(tmp_path / "results.json")
     assert Results.load(tmp_path / "results.json") == results
 

@@ -66,8 +66,10 @@ def heading(results: Results) -> list[str]:
         f"matmul {flop_rate(ceilings.flops_per_second)}{floor}",
     ]
     if environment.path != "triton":
+        on_cpu = (environment.device, environment.path) == ("cpu", "reference")
+        path = "CPU" if on_cpu else environment.path
         lines.append(
-            f"Flatout takes its {environment.path} path here, not its GPU kernels: "
+            f"Flatout takes its {path} path here, not its GPU kernels: "
             "these times say nothing of their speed."
         )
     return lines
