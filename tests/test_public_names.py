@@ -16,7 +16,9 @@ LIST = Path(__file__).parent / "fixtures" / "public_names.txt"
 MODULES = [
     "flatout",
     "flatout.bench",
+    "flatout.compat.decomposition",
     "flatout.compat.fista",
+    "flatout.compat.fista.utils",
     "flatout.compat.heavyball",
     "flatout.compat.tt_embeddings_ops",
     "flatout.embedding",

@@ -1,7 +1,10 @@
+import random
+
 import pytest
 import torch
 
 from flatout.compat.fista import fista_torch, fista_torch_script, fista_triton
+from flatout.compat.fista.utils import create_dictionary, set_seed
 from support.accuracy import relative_error
 from support.sparse_coding_problems import textbook, true_step
 
@@ -70,3 +73,11 @@ def test_the_step_is_exact_on_a_device_without_float64(request):
     expected = fista_triton(x, dictionary, 8, 0.1)
     request.getfixturevalue("without_float64")
     assert torch.equal(fista_triton(x, dictionary, 8, 0.1), expected)
+
+
+def test_the_scripts_helpers_repeat_their_draws():
+    set_seed(3)
+    drawn = create_dictionary((4, 6)), random.random()
+    set_seed(3)
+    assert torch.equal(torch.rand(4, 6), drawn[0])
+    assert random.random() == drawn[1]

@@ -1,4 +1,4 @@
-"""Batched lasso solving with a certificate, and dictionary learning.
+"""Batched lasso solving with a certificate, matching pursuit, and dictionary learning.
 
 `SparseCoder` and `DictionaryLearning` are public too. They import scikit-learn when first named,
 so `import *` leaves them out.
@@ -8,12 +8,21 @@ from typing import TYPE_CHECKING, Any
 
 from flatout.sparse_coding.api import ConvergenceWarning, FistaResult, FistaSolver, fista
 from flatout.sparse_coding.learning import DictionaryLearner
+from flatout.sparse_coding.pursuit import OmpResult, omp
 
 if TYPE_CHECKING:
     from flatout.sparse_coding.estimators import DictionaryLearning as DictionaryLearning
     from flatout.sparse_coding.estimators import SparseCoder as SparseCoder
 
-__all__ = ["ConvergenceWarning", "DictionaryLearner", "FistaResult", "FistaSolver", "fista"]
+__all__ = [
+    "ConvergenceWarning",
+    "DictionaryLearner",
+    "FistaResult",
+    "FistaSolver",
+    "OmpResult",
+    "fista",
+    "omp",
+]
 
 
 def __getattr__(name: str) -> Any:

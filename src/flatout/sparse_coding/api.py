@@ -32,6 +32,7 @@ from flatout.sparse_coding.problem import (
     checked_iterations,
     checked_lam,
     checked_step,
+    codes_dtype,
 )
 
 if TYPE_CHECKING:  # The solvers import Triton, so they are loaded only for a kernel's first call.
@@ -156,7 +157,7 @@ class FistaSolver:
         if self._given_step is not None:
             return float(self._given_step)
         check_dictionary(self._dictionary)
-        prepared = _prepare(self._dictionary, _codes_dtype(self._dictionary, self._dictionary))
+        prepared = _prepare(self._dictionary, codes_dtype(self._dictionary, self._dictionary))
         return self._kept_step.get(*prepared, may_wait=True).item()
 
     def __call__(
@@ -258,7 +259,7 @@ def _solve(
     check_rows(x, dictionary, init)
     iterations = checked_iterations(options)
     tol = None if options.tol is None else float(options.tol)
-    dtype, device = _codes_dtype(x, dictionary), dictionary.device
+    dtype, device = codes_dtype(x, dictionary), dictionary.device
     lam = checked_lam(lam, dictionary, dtype)
 
     matrix, operands = _prepare(dictionary, dtype)
@@ -336,13 +337,9 @@ def _choose_path(
     return solve_chunk
 
 
-def _codes_dtype(x: Tensor, dictionary: Tensor) -> torch.dtype:
-    return torch.float64 if torch.float64 in (x.dtype, dictionary.dtype) else torch.float32
-
-
 def _empty_solution(x: Tensor, dictionary: Tensor, tol: float | None) -> Solution:
     leading = x.shape[:-1]
-    codes = x.new_empty((*leading, dictionary.shape[1]), dtype=_codes_dtype(x, dictionary))
+    codes = x.new_empty((*leading, dictionary.shape[1]), dtype=codes_dtype(x, dictionary))
     if tol is None:
         return Solution(codes, None, None)
     return Solution(codes, codes.new_empty(leading), codes.new_empty(leading, dtype=torch.int32))

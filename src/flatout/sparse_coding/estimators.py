@@ -24,7 +24,7 @@ from sklearn.base import (  # noqa: E402
 from sklearn.utils import check_array, check_random_state  # noqa: E402
 from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E402
 
-_FLOATS = [numpy.float64, numpy.float32]
+FLOAT_TYPES = [numpy.float64, numpy.float32]
 
 
 class _Encoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
@@ -38,7 +38,7 @@ class _Encoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator)
     def transform(self, X: ArrayLike) -> NDArray[Any]:
         """Codes `[n_samples, n_components]` for `X` `[n_samples, n_features]`, in its dtype."""
         check_is_fitted(self)
-        rows = validate_data(self, X, dtype=_FLOATS, reset=False)
+        rows = validate_data(self, X, dtype=FLOAT_TYPES, reset=False)
         atoms = self._atoms().astype(rows.dtype, copy=False)
         self._check_features(rows, atoms)
         check_number("transform_alpha", self._transform_alpha(), at_least=0)
@@ -46,8 +46,8 @@ class _Encoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator)
         check_integer("transform_max_iter", self.transform_max_iter, at_least=0)
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             result = fista(
-                _tensor(rows),
-                _tensor(atoms).to(self._device()).T,
+                as_tensor(rows),
+                as_tensor(atoms).to(chosen_device(self.device)).T,
                 self._transform_alpha(),
                 self.transform_max_iter,
                 self.transform_tol,
@@ -66,7 +66,7 @@ class _Encoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator)
     def inverse_transform(self, X: ArrayLike) -> NDArray[Any]:
         """The samples, `[n_samples, n_features]`, that the codes `X` reconstruct."""
         check_is_fitted(self)
-        codes, atoms = check_array(X, dtype=_FLOATS), self._atoms()
+        codes, atoms = check_array(X, dtype=FLOAT_TYPES), self._atoms()
         if codes.shape[1] != len(atoms):
             raise ValueError(f"X has {codes.shape[1]} columns; it must have {len(atoms)}")
         return codes @ atoms
@@ -85,9 +85,6 @@ class _Encoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator)
 
     def _transform_alpha(self) -> float:
         raise NotImplementedError
-
-    def _device(self) -> torch.device:
-        return torch.device(self.device or ("cuda" if torch.cuda.is_available() else "cpu"))
 
     def _check_features(self, rows: NDArray[Any], atoms: NDArray[Any]) -> None:
         features = rows.shape[1]
@@ -131,7 +128,7 @@ class SparseCoder(_Encoder):
     def fit(self, X: ArrayLike, y: object = None) -> Self:
         """Only checks `X`. `transform` works without it."""
         atoms = self._atoms()
-        self._check_features(validate_data(self, X, dtype=_FLOATS), atoms)
+        self._check_features(validate_data(self, X, dtype=FLOAT_TYPES), atoms)
         self.n_components_ = len(atoms)
         return self
 
@@ -141,7 +138,7 @@ class SparseCoder(_Encoder):
         return tags
 
     def _atoms(self) -> NDArray[Any]:
-        return check_array(self.dictionary, dtype=_FLOATS, input_name="dictionary")
+        return check_array(self.dictionary, dtype=FLOAT_TYPES, input_name="dictionary")
 
     def _transform_alpha(self) -> float:
         return self.transform_alpha
@@ -199,24 +196,24 @@ class DictionaryLearning(_Encoder):
     def fit(self, X: ArrayLike, y: object = None) -> Self:
         """Learn a new dictionary from `X`, `[n_samples, n_features]`. `y` is ignored."""
         check_integer("max_iter", self.max_iter, at_least=1)
-        rows = validate_data(self, X, dtype=_FLOATS)
+        rows = validate_data(self, X, dtype=FLOAT_TYPES)
         learner = self._new_learner(rows)
-        self._keep(learner.fit(_tensor(rows), self.max_iter, batch_size=self.batch_size))
+        self._keep(learner.fit(as_tensor(rows), self.max_iter, batch_size=self.batch_size))
         self.n_iter_ = self.max_iter
         return self
 
     def partial_fit(self, X: ArrayLike, y: object = None) -> Self:
         """Go on learning, with `X` as one batch."""
         is_first = not hasattr(self, "components_")
-        rows = validate_data(self, X, dtype=_FLOATS, reset=is_first)
+        rows = validate_data(self, X, dtype=FLOAT_TYPES, reset=is_first)
         if is_first:
             learner = self._new_learner(rows)
         else:
-            learner = DictionaryLearner(1, 0, device=self._device())
+            learner = DictionaryLearner(1, 0, device=chosen_device(self.device))
             changeable = {"lam": self.alpha, "positive": self.positive_code}
-            atoms = {"dictionary": _tensor(self.components_).T}
+            atoms = {"dictionary": as_tensor(self.components_).T}
             learner.load_state_dict({**self._learner_state, **changeable, **atoms})
-        self._keep(learner.partial_fit(_tensor(rows)))
+        self._keep(learner.partial_fit(as_tensor(rows)))
         return self
 
     def _new_learner(self, rows: NDArray[Any]) -> DictionaryLearner:
@@ -225,7 +222,7 @@ class DictionaryLearning(_Encoder):
         if self.dict_init is not None:
             given = check_array(self.dict_init, dtype=rows.dtype, input_name="dict_init")
             self._check_features(rows, given)
-            atoms, init = len(given), _tensor(given).T
+            atoms, init = len(given), as_tensor(given).T
         if self.n_components is not None:
             check_integer("n_components", self.n_components, at_least=1)
             if init is not None and atoms != self.n_components:
@@ -234,7 +231,7 @@ class DictionaryLearning(_Encoder):
         seed = check_random_state(self.random_state).randint(2**31 - 1)
         return DictionaryLearner(
             atoms, self.alpha, positive=self.positive_code, init=init, seed=seed,
-            device=self._device(),
+            device=chosen_device(self.device),
         )  # fmt: skip
 
     def _keep(self, learner: DictionaryLearner) -> None:
@@ -253,7 +250,11 @@ class DictionaryLearning(_Encoder):
         return self.alpha if self.transform_alpha is None else self.transform_alpha
 
 
-def _tensor(array: NDArray[Any]) -> Tensor:
+def chosen_device(name: str | torch.device | None) -> torch.device:
+    return torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+
+
+def as_tensor(array: NDArray[Any]) -> Tensor:
     with warnings.catch_warnings():
         # Nothing here writes to it, and a memory-mapped input is too large to copy.
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")

@@ -78,6 +78,10 @@ def momenta() -> Iterator[float]:
         t = next_t
 
 
+def codes_dtype(x: Tensor, dictionary: Tensor) -> torch.dtype:
+    return torch.float64 if torch.float64 in (x.dtype, dictionary.dtype) else torch.float32
+
+
 def check_dictionary(dictionary: Tensor) -> None:
     check_tensor("dictionary", dictionary, dtypes=FLOATS, ndim=2)
     if not dictionary.numel():
