@@ -77,7 +77,7 @@ def test_every_feature_works_and_missing_extras_are_named(home):
     flatout = home / "bin" / "flatout"
     bench = run(flatout, "bench", "--quick", "--json", "results.json", cwd=home)
     assert bench.returncode == 0, bench.stdout + bench.stderr
-    assert "reference path" in bench.stdout
+    assert "CPU path" in bench.stdout
     assert "triton" not in bench.stdout
 
     rules = run(flatout, "pad", "rules", "shipped", cwd=home)
