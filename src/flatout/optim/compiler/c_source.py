@@ -12,6 +12,7 @@ import torch
 from flatout.optim.compiler import graph
 from flatout.optim.compiler.graph import Node
 from flatout.optim.compiler.program import Program, Round
+from flatout.optim.compiler.source import INFIX
 from flatout.optim.compiler.table import NO_GRADIENT, Column, Columns
 from flatout.optim.compiler.tracing import STEP, Slot
 from flatout.optim.executor import noise
@@ -25,17 +26,9 @@ _TRANSCENDENTAL = {
     "power": "pow({}, {})",
     **{op: f"{op}({{}})" for op in ("exp", "log", "log1p", "tanh")},
 }
-_EXPRESSIONS = _TRANSCENDENTAL | {
-    "add": "{} + {}",
-    "subtract": "{} - {}",
-    "multiply": "{} * {}",
-    "divide": "{} / {}",
-    "less": "{} < {}",
-    "less_equal": "{} <= {}",
-    "equal": "{} == {}",
-    "not_equal": "{} != {}",
-    "and": "{} & {}",
-    "or": "{} | {}",
+_EXPRESSIONS = {
+    **INFIX,
+    **_TRANSCENDENTAL,
     "not": "!{}",
     "where": "{} ? {} : {}",
     "maximum": "maximum({}, {})",

@@ -19,7 +19,7 @@ from flatout.optim.compiler.tracing import STEP, Slot
 from flatout.optim.executor.formats import BlockScaled, Corrected, Plain
 from flatout.optim.executor.noise import draw_multiplier
 
-_EXPRESSIONS = {
+INFIX = {  # C writes these the same.
     "add": "{} + {}",
     "subtract": "{} - {}",
     "multiply": "{} * {}",
@@ -30,6 +30,9 @@ _EXPRESSIONS = {
     "not_equal": "{} != {}",
     "and": "{} & {}",
     "or": "{} | {}",
+}
+_EXPRESSIONS = {
+    **INFIX,
     "not": "{} == 0",
     "where": "tl.where({}, {}, {})",
     "maximum": "tl.maximum({}, {}, tl.PropagateNan.ALL)",
