@@ -14,6 +14,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from flatout.compat import decomposition as ours
 from flatout.sparse_coding import homotopy
+from support.sparse_coding_problems import AnyWidth
 
 
 @pytest.fixture(scope="module")
@@ -37,20 +38,8 @@ def test_the_signatures_are_scikit_learns(name):
     assert arguments_of(getattr(ours, name)) == arguments_of(getattr(theirs, name))
 
 
-class AnyWidthCoder(ours.SparseCoder):
-    """The checks use data of many widths, so the dictionary is cut to that of each call."""
-
-    def fit(self, X, y=None):
-        vars(self).pop("n_features_in_", None)
-        return super().fit(X, y)
-
-    def transform(self, X, y=None):
-        if not hasattr(self, "n_features_in_"):
-            return type(self)(**self.get_params()).fit(X).transform(X)
-        return super().transform(X)
-
-    def _atoms(self):
-        return super()._atoms()[:, : getattr(self, "n_features_in_", None)]
+class AnyWidthCoder(AnyWidth, ours.SparseCoder):
+    pass
 
 
 @parametrize_with_checks(

@@ -6,25 +6,12 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from flatout.sparse_coding import DictionaryLearning, SparseCoder
+from support.sparse_coding_problems import AnyWidth
 
 
-class AnyWidthCoder(SparseCoder):
-    """The checks use data of many widths, so the dictionary is cut to the one first seen."""
-
-    def fit(self, X, y=None):
-        vars(self).pop("n_features_in_", None)
-        return super().fit(X, y)
-
+class AnyWidthCoder(AnyWidth, SparseCoder):
     def _check_features(self, rows, atoms):
         pass
-
-    def transform(self, X):
-        if not hasattr(self, "n_features_in_"):
-            return type(self)(**self.get_params()).fit(X).transform(X)
-        return super().transform(X)
-
-    def _atoms(self):
-        return super()._atoms()[:, : getattr(self, "n_features_in_", None)]
 
 
 @parametrize_with_checks(

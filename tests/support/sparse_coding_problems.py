@@ -60,3 +60,19 @@ def lasso_gap(x, dictionary, lam, codes, positive=False):
 
 def _wide(value):
     return torch.as_tensor(value, dtype=torch.float64, device="cpu").detach()
+
+
+class AnyWidth:
+    """scikit-learn's checks use many widths, so a coder's atoms are cut to the one fitted."""
+
+    def fit(self, X, y=None):
+        vars(self).pop("n_features_in_", None)
+        return super().fit(X, y)
+
+    def transform(self, X):
+        if not hasattr(self, "n_features_in_"):
+            return type(self)(**self.get_params()).fit(X).transform(X)
+        return super().transform(X)
+
+    def _atoms(self):
+        return super()._atoms()[:, : getattr(self, "n_features_in_", None)]

@@ -18,13 +18,18 @@ from torch import Tensor
 from flatout.runtime.backend import use_kernel
 from flatout.runtime.checks import check_choice, check_integer, check_number
 from flatout.sparse_coding import ConvergenceWarning, fista, homotopy
-from flatout.sparse_coding.estimators import FLOAT_TYPES, as_tensor, chosen_device
+from flatout.sparse_coding.estimators import (
+    FLOAT_TYPES,
+    DictionaryTransformer,
+    FixedDictionary,
+    as_tensor,
+    chosen_device,
+)
 from flatout.sparse_coding.pursuit import pursue, unit_atoms
 
 # isort: split
 # Only now, since `estimators` says how to install it.
 from sklearn import exceptions
-from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import check_array, check_random_state, gen_batches
 from sklearn.utils.extmath import randomized_svd, svd_flip
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -142,8 +147,8 @@ def _check_features(rows: Array, atoms: Array) -> None:
         )
 
 
-class _Coder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
-    """All that needs only the atoms."""
+class _Coder(DictionaryTransformer):
+    """Finds codes by `sparse_encode`."""
 
     transform_algorithm: str
     transform_n_nonzero_coefs: int | None
@@ -167,28 +172,15 @@ class _Coder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         )
         return numpy.hstack([codes, -codes]).clip(0) if self.split_sign else codes
 
-    def inverse_transform(self, X: ArrayLike) -> Array:
-        """The samples that the codes `X` reconstruct."""
-        check_is_fitted(self)
-        codes, atoms = check_array(X, dtype=FLOAT_TYPES), self._atoms()
-        if codes.shape[1] != self._n_features_out:
-            raise ValueError(f"X has {codes.shape[1]} columns; it must have {self._n_features_out}")
-        return (numpy.subtract(*numpy.hsplit(codes, 2)) if self.split_sign else codes) @ atoms
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
-        return tags
-
     @property
     def _n_features_out(self) -> int:
         return len(self._atoms()) * (2 if self.split_sign else 1)
 
-    def _atoms(self) -> Array:
-        return self.components_
+    def _signed(self, codes: Array) -> Array:
+        return numpy.subtract(*numpy.hsplit(codes, 2)) if self.split_sign else codes
 
 
-class SparseCoder(_Coder):
+class SparseCoder(FixedDictionary, _Coder):
     """`sparse_encode` as a transformer, for a fixed `[n_components, n_features]` dictionary.
 
     The `transform_` arguments and `positive_code` go to `sparse_encode`.
@@ -225,14 +217,6 @@ class SparseCoder(_Coder):
     def transform(self, X: ArrayLike, y: object = None) -> Array:
         """The codes of `X`; with `split_sign`, their positive parts and then their negative."""
         return super().transform(X)
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.requires_fit = False
-        return tags
-
-    def _atoms(self) -> Array:
-        return check_array(self.dictionary, dtype=FLOAT_TYPES, input_name="dictionary")
 
 
 class _Learner(_Coder):

@@ -33,6 +33,7 @@ from flatout.sparse_coding.problem import (
     checked_lam,
     checked_step,
     codes_dtype,
+    empty_solution,
 )
 
 if TYPE_CHECKING:  # The solvers import Triton, so they are loaded only for a kernel's first call.
@@ -280,7 +281,7 @@ def _solve(
     features, atoms = dictionary.shape
     rows = math.prod(x.shape[:-1])
     chunk_rows = int(choose_chunk_rows(options.chunk_rows, max(features, atoms), device))
-    solution = _empty_solution(x, dictionary, tol)
+    solution = empty_solution(x, dictionary, codes_only=tol is None)
     if rows:
         codes, gap, counts = solution
         with without_autocast(device):
@@ -335,14 +336,6 @@ def _choose_path(
         solve(x.contiguous(), init, solution)
 
     return solve_chunk
-
-
-def _empty_solution(x: Tensor, dictionary: Tensor, tol: float | None) -> Solution:
-    leading = x.shape[:-1]
-    codes = x.new_empty((*leading, dictionary.shape[1]), dtype=codes_dtype(x, dictionary))
-    if tol is None:
-        return Solution(codes, None, None)
-    return Solution(codes, codes.new_empty(leading), codes.new_empty(leading, dtype=torch.int32))
 
 
 def _flat(field: Tensor | None) -> Tensor | None:
@@ -404,7 +397,7 @@ def _(
     tol: float | None,
     *others: object,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return _all_tensors(_empty_solution(x, dictionary, tol))
+    return _all_tensors(empty_solution(x, dictionary, codes_only=tol is None))
 
 
 def _all_tensors(solution: Solution) -> tuple[Tensor, Tensor, Tensor]:

@@ -27,8 +27,50 @@ from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E40
 FLOAT_TYPES = [numpy.float64, numpy.float32]
 
 
-class _Encoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
-    """What the two estimators share: everything that needs only the atoms."""
+class DictionaryTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """All that needs only the atoms, however codes are found. `compat` builds on it too."""
+
+    def inverse_transform(self, X: ArrayLike) -> NDArray[Any]:
+        """The samples, `[n_samples, n_features]`, that the codes `X` reconstruct."""
+        check_is_fitted(self)
+        codes, atoms = check_array(X, dtype=FLOAT_TYPES), self._atoms()
+        if codes.shape[1] != self._n_features_out:
+            raise ValueError(f"X has {codes.shape[1]} columns; it must have {self._n_features_out}")
+        return self._signed(codes) @ atoms
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self._atoms())
+
+    def _atoms(self) -> NDArray[Any]:
+        return self.components_
+
+    def _signed(self, codes: NDArray[Any]) -> NDArray[Any]:
+        """What `transform` gave, with one column for each atom."""
+        return codes
+
+
+class FixedDictionary(DictionaryTransformer):
+    """Its atoms are an argument, and are not learned."""
+
+    dictionary: ArrayLike
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.requires_fit = False
+        return tags
+
+    def _atoms(self) -> NDArray[Any]:
+        return check_array(self.dictionary, dtype=FLOAT_TYPES, input_name="dictionary")
+
+
+class _Encoder(DictionaryTransformer):
+    """Finds codes by `fista`."""
 
     positive_code: bool
     transform_tol: float
@@ -63,26 +105,6 @@ class _Encoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator)
             )
         return result.codes.numpy()
 
-    def inverse_transform(self, X: ArrayLike) -> NDArray[Any]:
-        """The samples, `[n_samples, n_features]`, that the codes `X` reconstruct."""
-        check_is_fitted(self)
-        codes, atoms = check_array(X, dtype=FLOAT_TYPES), self._atoms()
-        if codes.shape[1] != len(atoms):
-            raise ValueError(f"X has {codes.shape[1]} columns; it must have {len(atoms)}")
-        return codes @ atoms
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
-        return tags
-
-    @property
-    def _n_features_out(self) -> int:
-        return len(self._atoms())
-
-    def _atoms(self) -> NDArray[Any]:
-        raise NotImplementedError
-
     def _transform_alpha(self) -> float:
         raise NotImplementedError
 
@@ -96,7 +118,7 @@ class _Encoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator)
             )
 
 
-class SparseCoder(_Encoder):
+class SparseCoder(FixedDictionary, _Encoder):
     """Minimises ½‖x − a·dictionary‖² + transform_alpha·‖a‖₁, as scikit-learn's `lasso_cd` does.
 
     Args:
@@ -131,14 +153,6 @@ class SparseCoder(_Encoder):
         self._check_features(validate_data(self, X, dtype=FLOAT_TYPES), atoms)
         self.n_components_ = len(atoms)
         return self
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.requires_fit = False
-        return tags
-
-    def _atoms(self) -> NDArray[Any]:
-        return check_array(self.dictionary, dtype=FLOAT_TYPES, input_name="dictionary")
 
     def _transform_alpha(self) -> float:
         return self.transform_alpha
@@ -242,9 +256,6 @@ class DictionaryLearning(_Encoder):
         }
         self.components_ = self._learner_state.pop("dictionary").T.numpy().copy()
         self.n_steps_ = learner.steps
-
-    def _atoms(self) -> NDArray[Any]:
-        return self.components_
 
     def _transform_alpha(self) -> float:
         return self.alpha if self.transform_alpha is None else self.transform_alpha

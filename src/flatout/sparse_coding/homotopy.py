@@ -85,7 +85,7 @@ class _Paths:
 
 
 def _solve(x: Tensor, atoms: Tensor, goal: _Goal, progress: bool) -> Tensor:
-    codes = x.new_zeros(len(x), len(atoms), dtype=atoms.dtype)
+    codes = x.new_empty(len(x), len(atoms), dtype=atoms.dtype)
     elements = _CPU_ELEMENTS if atoms.is_cpu else _GPU_ELEMENTS
     # A Gram matrix is seldom at its largest, so it is counted at a sixteenth of that.
     row_elements = max(len(atoms), min(goal.most_active, *atoms.shape) ** 2 // 16)

@@ -82,6 +82,14 @@ def codes_dtype(x: Tensor, dictionary: Tensor) -> torch.dtype:
     return torch.float64 if torch.float64 in (x.dtype, dictionary.dtype) else torch.float32
 
 
+def empty_solution(x: Tensor, dictionary: Tensor, *, codes_only: bool) -> Solution:
+    leading = x.shape[:-1]
+    codes = x.new_empty((*leading, dictionary.shape[1]), dtype=codes_dtype(x, dictionary))
+    if codes_only:
+        return Solution(codes, None, None)
+    return Solution(codes, codes.new_empty(leading), codes.new_empty(leading, dtype=torch.int32))
+
+
 def check_dictionary(dictionary: Tensor) -> None:
     check_tensor("dictionary", dictionary, dtypes=FLOATS, ndim=2)
     if not dictionary.numel():

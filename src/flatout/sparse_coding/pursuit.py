@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from flatout.runtime.device import is_capturing
 from flatout.runtime.faults import raise_pending_fault
 from flatout.runtime.precision import without_autocast
 from flatout.sparse_coding.chunks import solve_in_chunks
-from flatout.sparse_coding.problem import Solution, check_dictionary, check_rows, codes_dtype
+from flatout.sparse_coding.problem import Solution, check_dictionary, check_rows, empty_solution
 
 # Of scratch for one chunk of rows.
 _CPU_ELEMENTS = 1 << 22
@@ -83,9 +84,10 @@ _omp_op = torch.library.custom_op("flatout::omp", _omp, mutates_args=())
 
 @_omp_op.register_fake
 def _empty_results(x: Tensor, dictionary: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
-    leading = x.shape[:-1]
-    codes = x.new_empty((*leading, dictionary.shape[1]), dtype=codes_dtype(x, dictionary))
-    return codes, codes.new_empty(leading), codes.new_empty(leading, dtype=torch.int32)
+    """A solution's gap holds the residual's norm here, and its iterations the count of atoms."""
+    return cast(
+        tuple[Tensor, Tensor, Tensor], tuple(empty_solution(x, dictionary, codes_only=False))
+    )
 
 
 class _Support:
