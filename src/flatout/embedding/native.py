@@ -68,7 +68,7 @@ def _run(
     totals: list[Tensor],
     shares: int,
 ) -> None:
-    library, largest = _library(spec.q_shapes, spec.ranks, rows.dtype)
+    library, largest = _library(tuple(spec.row_shapes()), rows.dtype)
     scratch = rows.new_empty((shares, len(cores) + 1, largest))
     scales = scales_of(indices, spec, rows.dtype)
     tensors = [
@@ -85,13 +85,12 @@ def _run(
 
 
 @cached
-def _library(
-    q_shapes: tuple[int, ...], ranks: tuple[int, ...], dtype: torch.dtype
-) -> tuple[Any, int]:
-    columns = [q * rank for q, rank in zip(q_shapes, (*ranks, 1), strict=True)]
+def _library(row_shapes: tuple[tuple[int, int, int], ...], dtype: torch.dtype) -> tuple[Any, int]:
+    left_ranks, q_shapes, _ = zip(*row_shapes, strict=True)
+    columns = [q * right for _, q, right in row_shapes]
     *rows, width = itertools.accumulate(q_shapes, operator.mul, initial=1)
     largest = max(map(operator.mul, rows, columns))
-    lists = {"LEFT": (1, *ranks), "COLUMNS": columns, "ROWS": rows}
+    lists = {"LEFT": left_ranks, "COLUMNS": columns, "ROWS": rows}
     lines = [
         f"typedef {native.C_TYPES[dtype]} real;",
         f"enum {{ CORES = {len(q_shapes)}, WIDTH = {width}, LARGEST = {largest} }};",

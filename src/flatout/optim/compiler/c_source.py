@@ -12,11 +12,11 @@ import torch
 from flatout.optim.compiler import graph
 from flatout.optim.compiler.graph import Node
 from flatout.optim.compiler.program import Program, Round
-from flatout.optim.compiler.source import INFIX
+from flatout.optim.compiler.source import INFIX, codec
 from flatout.optim.compiler.table import NO_GRADIENT, Column, Columns
 from flatout.optim.compiler.tracing import STEP, Slot
 from flatout.optim.executor import noise
-from flatout.optim.executor.formats import SCALE_SPAN, BlockScaled, Corrected
+from flatout.optim.executor.formats import SCALE_SPAN, BlockScaled
 from flatout.runtime.native import C_TYPES
 
 BLOCK = 1024
@@ -221,7 +221,7 @@ class _PassWriter:
         if isinstance(slot.format, BlockScaled):
             self._before.append(f"unpack_block_scaled({parts}, {self._unpacked(slot)}, length);")
             return f"{self._unpacked(slot)}[i]"
-        return f"load_{_codec(slot)}({parts}, i)"
+        return f"load_{codec(slot)}({parts}, i)"
 
     def _store(self, slot: Slot) -> None:
         parts, value = self._parts[slot.name], self._names[slot.new]
@@ -234,7 +234,7 @@ class _PassWriter:
                 f"pack_block_scaled({parts}, {unpacked}, length, row, start, {multiplier});"
             )
         else:
-            self._loop.append(f"store_{_codec(slot)}({parts}, i, {value}, noise, {multiplier});")
+            self._loop.append(f"store_{codec(slot)}({parts}, i, {value}, noise, {multiplier});")
 
 
 def _prelude(program: Program, dtype: torch.dtype) -> str:
@@ -253,10 +253,6 @@ def _prelude(program: Program, dtype: torch.dtype) -> str:
     lines = [f"#define {name} {value}" for name, value in constants.items()]
     lines.append(f"typedef {C_TYPES[dtype]} real;")
     return "\n".join([*lines, resources.files(__package__).joinpath("loops.c").read_text("utf-8")])
-
-
-def _codec(slot: Slot) -> str:
-    return "corrected" if isinstance(slot.format, Corrected) else "plain"
 
 
 def _constant(node: Node) -> str:

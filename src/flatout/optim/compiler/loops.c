@@ -200,7 +200,7 @@ INLINE void pack_block_scaled(
     }
 }
 
-// A step. `struct batch` is `Tables` in `executor/native.py`.
+// A step. `executor/native.py` packs `struct batch`.
 
 struct batch {
     int64_t rows, blocks;

@@ -201,7 +201,7 @@ def pass_source(
     for node in current.nodes:
         if node in current.loads:
             slot = current.loads[node]
-            body.define(node, f"load_{_codec(slot)}({pointers[slot.name]}, offsets, inside)")
+            body.define(node, f"load_{codec(slot)}({pointers[slot.name]}, offsets, inside)")
         elif node is graph.GRAD:
             pointer = f"locate(row + GRAD, start, {_type(grad_dtype)}, LANES)"
             body.define(node, f"load_plain({pointer}, offsets, inside)")
@@ -266,7 +266,7 @@ def _store_slots(body: _Body, program: Program, current: Round, pointers: dict[s
         multiplier = draw_multiplier(program.slots.index(slot)) % 2**32
         draws = f"noise * {multiplier}" if slot.format.stochastic else "None"
         values = body.names[slot.new]
-        body.say(f"store_{_codec(slot)}({pointers[slot.name]}, offsets, inside, {values}, {draws})")
+        body.say(f"store_{codec(slot)}({pointers[slot.name]}, offsets, inside, {values}, {draws})")
 
 
 def _is_root(node: Node) -> bool:
@@ -276,7 +276,7 @@ def _is_root(node: Node) -> bool:
     return node.op == "sqrt" and node.elementwise
 
 
-def _codec(slot: Slot) -> str:
+def codec(slot: Slot) -> str:
     return _CODECS[type(slot.format)]
 
 

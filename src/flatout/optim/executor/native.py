@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import struct
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
@@ -34,15 +33,6 @@ def can_run(program: Program, device: torch.device) -> bool:
     )
 
 
-class Tables(ctypes.Structure):
-    """`struct batch` in `loops.c`."""
-
-    _fields_ = [
-        *((name, ctypes.c_int64) for name in ("rows", "blocks")),
-        *((name, ctypes.c_void_p) for name in ("words", "scalars", "partials", "sums")),
-    ]
-
-
 class NativeRunner:
     """Keeps the GPU's table for a batch, and beside it a row of all its scalars for each tensor."""
 
@@ -67,7 +57,7 @@ class NativeRunner:
             for shape in ((rows, len(self._positions)), blocks * sums, rows * sums)
         )
         addresses = map(Tensor.data_ptr, (self._words, self._scalars, self._partials, self._sums))
-        self._tables = ctypes.byref(Tables(rows, blocks, *addresses))
+        self._tables = struct.pack("6q", rows, blocks, *addresses)  # `struct batch` in `loops.c`.
         self._grad_column = self._words.numpy()[:, Column.GRAD]
         self._grad_addresses: Sequence[int] = ()
 

@@ -82,10 +82,7 @@ def product(
     """
     count, rows, depth = left.shape
     columns = right.shape[2]
-    by_torch = not use_kernel(left, tensor_cores=True) or _is_sliver(left, columns)
-    if out is None and not (by_torch and weights is None and left.dtype != torch.float16):
-        out = empty_padded(left, rows, columns)
-    if by_torch:
+    if not use_kernel(left, tensor_cores=True) or _is_sliver(left, columns):
         result = _masked(left, triangles[0]).bmm(_masked(right, triangles[1]))
         if alpha != 1:
             result *= alpha
@@ -97,10 +94,13 @@ def product(
             result.add_(addend, alpha=beta)
             result = result.where(result.isfinite(), addend) if keep_finite else result
         if out is None:
-            return result
+            if weights is None and left.dtype != torch.float16:  # No rows to keep, or to pad.
+                return result
+            out = empty_padded(left, rows, columns)
         return out.copy_(result if weights is None else result.where(_nonzero(weights), out))
 
-    assert out is not None
+    if out is None:
+        out = empty_padded(left, rows, columns)
     is_plain = not (symmetric or diagonal or any(triangles)) and addend is None and weights is None
     if is_plain and out.dtype == left.dtype == torch.float16 and not (rows | depth | columns) % 8:
         # 737 TFLOP/s against the kernel's 650 (H200, 2048³), but slow on unaligned sizes.
