@@ -14,8 +14,10 @@ from support.ahead_of_time import Compiler, cards_named
 from support.c_compiler import build_quickly
 from support.hints import check_hints
 from support.interpreter import patch_language_once_a_launch, skip_overflow_checks
+from support.launches import pin_choice
 
 HAS_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
     if triton_installed():
@@ -24,6 +26,7 @@ if not HAS_GPU:
         patch_language_once_a_launch()
 
 build_quickly()
+os.environ["FLATOUT_TUNING"] = os.devnull  # The tables that this user has tuned must not count.
 
 # Test tensors are small, and pytest-xdist already fills the cores.
 torch.set_num_threads(1)
@@ -48,6 +51,17 @@ def pytest_addoption(parser):
         default="sm_90",
         help="the cards to compile kernels for: 'all', or a list such as 'sm_75,gfx942'",
     )
+    parser.addoption(
+        "--choice",
+        type=int,
+        help="give every launch setting its choice of this number, in place of the card's",
+    )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def chosen_settings(pytestconfig):
+    if (number := pytestconfig.getoption("choice")) is not None:
+        pin_choice(number, DEVICE)
 
 
 def pytest_runtest_setup(item):
@@ -63,7 +77,7 @@ def seed():
 @pytest.fixture(scope="session")
 def device():
     """Where kernels run: the GPU, or the CPU under the interpreter."""
-    return torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
+    return DEVICE
 
 
 @pytest.fixture

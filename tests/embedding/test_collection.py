@@ -1,11 +1,9 @@
-from unittest import mock
-
 import pytest
 import torch
 
 from flatout.embedding import TTEmbeddingBagCollection
-from flatout.runtime.launch import Launch
 from support.embedding_oracle import assert_close, expected_bags, leaves, on_cpu, ragged
+from support.launches import counted_launches
 
 ROWS = [57, 3, 9000, 200]
 
@@ -54,9 +52,9 @@ def test_launches_do_not_grow_with_the_tables(device, kernels):
     def launches(count):
         rows = [50 + 70 * table for table in range(count)]
         tables = TTEmbeddingBagCollection(rows, 16, 8, fused_optimizer="sgd", device=device)
-        with mock.patch.object(Launch, "__call__") as launch:
+        with counted_launches() as launched:
             tables(torch.zeros(count, 2, 3, dtype=torch.int64, device=device)).sum().backward()
-        return launch.call_count
+        return len(launched)
 
     assert launches(26) == launches(1) > 0
 

@@ -1,9 +1,6 @@
 import pytest
 
-from flatout.ops import routing
-from flatout.ops.indexing import api as indexing
-from flatout.ops.sampling import api as sampling
-from flatout.ops.scan import api as scan
+from flatout.runtime.cache import forget_plans
 from flatout.runtime.launch import Launch
 
 
@@ -27,12 +24,6 @@ def launches(monkeypatch):
 @pytest.fixture
 def replanned():
     """For a test that changes how plans are made."""
-
-    def forget_plans():
-        routing.CALLS.clear()
-        for cache in (scan._plan, indexing._plan, sampling._plan, sampling._backward_plan):
-            cache.cache_clear()
-
     forget_plans()
     yield
     forget_plans()

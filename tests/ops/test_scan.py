@@ -309,3 +309,12 @@ def test_more_than_two_to_the_31_elements(device):
     assert sums[-1] == 1
     period = torch.arange(1, 257, device=device).to(torch.int8)
     assert (sums[:-1].view(-1, 256) == period).all()
+
+
+def sum_every_length():
+    for length in range(1, 2049):
+        ops.cumsum(torch.empty(length), 0)
+
+
+def test_a_few_kernels_serve_every_short_length(compile_ahead):
+    assert len(compile_ahead(sum_every_length)) <= 3

@@ -13,9 +13,9 @@ import pytest
 import torch
 
 from flatout import optim
-from flatout.runtime import faults
-from flatout.runtime.launch import Launch
+from flatout.runtime import faults, layouts
 from support.accuracy import relative_error
+from support.launches import counted_launches
 from support.optim_contract import (
     assert_identical,
     give_grads,
@@ -121,6 +121,23 @@ def test_a_transposed_parameter_is_noticed_though_its_gradient_stays(others, dev
         optimizer = library.AdamW(params, lr=0.1, foreach=False)
         train(optimizer, params, 1)
         params[-1].data = params[-1].data.t()
+        optimizer.step()
+        results.append(joined(params[-1:]))
+    assert relative_error(*results) < 1e-6
+
+
+@pytest.mark.parametrize("others", [1, 130])
+@pytest.mark.parametrize("with_helper", [False, True])
+def test_other_strides_at_the_same_address_are_noticed(others, with_helper, device, monkeypatch):
+    monkeypatch.setattr(layouts, "_MANY", 1 if with_helper else 1000)
+    results = []
+    for library in (optim, torch.optim):
+        params = make_params([(2,)] * others + [(3, 4)], device)
+        optimizer = library.AdamW(params, lr=0.1, foreach=False)
+        train(optimizer, params, 1)
+        layouts.wait_for_helper()
+        optimizer.step()
+        params[-1].data = params[-1].data.view(4, 3).t()
         optimizer.step()
         results.append(joined(params[-1:]))
     assert relative_error(*results) < 1e-6
@@ -340,9 +357,9 @@ def test_launches_do_not_grow_with_the_number_of_tensors(device, kernels):
     def launches(count, **options):
         params = make_params([(size,) for size in range(1, count + 1)], device)
         optimizer = optim.AdamW(params, **options)
-        with mock.patch.object(Launch, "__call__") as launch:
+        with counted_launches() as launched:
             train(optimizer, params, 1)
-        return launch.call_count
+        return len(launched)
 
     assert launches(1) == launches(40) == 2  # The scalars, and the pass.
     assert launches(1, caution=True) == launches(40, caution=True) == 4

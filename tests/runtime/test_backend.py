@@ -75,4 +75,4 @@ def test_auto_leaves_a_card_that_kernels_do_not_suit(monkeypatch, card, plain, w
     monkeypatch.setattr("flatout.runtime.backend.why_no_kernels", why_no_kernels.__wrapped__)
     tensor = mock.Mock(is_cuda=True, dtype=torch.float32, get_device=lambda: 0)
     assert use_kernel(tensor) == plain
-    assert use_kernel(tensor, tensor_cores=True) == with_products
+    assert use_kernel(tensor, "embedding") == with_products

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from flatout.runtime import private
-from flatout.runtime.launch import Launch
+from flatout.runtime.launch import Launch, _handles
 
 STREAM = 77
 _PTX_BITS = {"O": "64", "l": "64", "i": "32", "f": "32"}
@@ -31,8 +31,10 @@ class Driver:
                 private,
                 raw_stream=lambda _: STREAM,
                 load_kernel=lambda compiled: (self.triton, compiled, ("metadata",)),
+                load_binary=lambda compiled, device: compiled,
                 inductor_launcher=lambda: self.inductor,
             ),
+            mock.patch.dict(_handles, clear=True),
             mock.patch.multiple(torch.cuda, current_device=lambda: -1, device=mock.MagicMock()),
         ]
         for patch in self._patches:
@@ -69,7 +71,7 @@ def repeat_a_vouched_for_call():
         launch.run((y[1:], None, x), 2.0)
     compiled = launch.compile(x, None, y, 0.5)
     assert driver.triton.call_args.args[4] is launch.compile(y[1:], None, x, 2.0) is not compiled
-    assert (driver.triton.call_count, driver.inductor.call_count) == (2, 1)
+    assert (driver.triton.call_count, driver.inductor.call_count) == (1, 2)
     handle, *settings, codes, parameters, stream = driver.inductor.call_args.args
     assert handle is compiled
     assert (settings, stream) == ([8, 1, 1, 2, compiled.metadata.shared], STREAM)

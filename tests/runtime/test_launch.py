@@ -12,6 +12,8 @@ from flatout.runtime.integers import ceil_div
 from flatout.runtime.kernel_helpers import narrow
 from flatout.runtime.launch import Launch
 
+COMPILE = "flatout.runtime.launch.compile_kernel"
+
 
 @triton.jit
 def scale_kernel(source_ptr, target_ptr, factor, length, BLOCK: tl.constexpr = 1024):
@@ -70,12 +72,12 @@ def loaded_kernels(monkeypatch):
     class CompiledKernel:
         function, packed_metadata, run = 1, (), staticmethod(lambda *_: None)
 
-    def compile_anew(*_):
+    def compile_anew(*_, **__):
         alive.add(kernel := CompiledKernel())
         return kernel
 
     monkeypatch.setattr("flatout.runtime.launch.interpreting", lambda: False)
-    monkeypatch.setattr(Launch, "compile", compile_anew)
+    monkeypatch.setattr(COMPILE, compile_anew)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: -1)
     monkeypatch.setattr("flatout.runtime.private.raw_stream", lambda _: 0)
     return alive
@@ -106,7 +108,7 @@ def test_a_first_call_says_what_to_install(
     if has_headers:
         (tmp_path / "Python.h").touch()
     Launch(mock.Mock(params=[]))(torch.ones(4))  # As when Triton's cache has the launcher.
-    monkeypatch.setattr(Launch, "compile", mock.Mock(side_effect=RuntimeError("another cause")))
+    monkeypatch.setattr(COMPILE, mock.Mock(side_effect=RuntimeError("another cause")))
     with pytest.raises(RuntimeError, match=message):
         Launch(mock.Mock(params=[]))(torch.ones(4))
 

@@ -17,7 +17,8 @@ from unittest import mock
 
 import flatout
 from flatout.runtime import device
-from flatout.runtime.launch import Launch
+from flatout.runtime.compiling import rehearsing
+from support.launches import launching_through
 
 CARDS = {
     75: device.DeviceFacts("T4", (7, 5), 40, 65_536, 4 << 20, 16 << 30),
@@ -120,11 +121,12 @@ def _run(path, name):
 def _compile(path, name, arguments):
     kernels = {}
 
-    def compile_instead(launch, *arguments, grid=None):
-        kernel = launch.compile(*arguments)
-        kernels[kernel.hash] = kernel
+    def compile_instead(launch, *arguments):
+        if not rehearsing():  # What only a rehearsal launches is of no interest.
+            kernel = launch.compile(*arguments)
+            kernels[kernel.hash] = kernel
 
-    with mock.patch.object(Launch, "__call__", compile_instead), flatout.backend("triton"):
+    with launching_through(compile_instead), flatout.backend("triton"):
         runpy.run_path(path)[name](*arguments)
     return [_describe(kernel) for kernel in kernels.values()]
 

@@ -14,6 +14,7 @@ from flatout.embedding import TTEmbeddingBag
 from flatout.runtime import native
 from flatout.runtime.backend import (
     Backend,
+    Family,
     backend,
     current_backend,
     interpreting,
@@ -23,16 +24,21 @@ from flatout.runtime.backend import (
 )
 from flatout.runtime.device import device_facts
 from flatout.runtime.progress import progress
+from flatout.runtime.tuning import tables_for
 from flatout.sparse_coding import fista
 
-# Each feature's kernels, whether they need tensor cores, and what runs in their place.
-_FEATURES = {
-    "optim": ("fused multi-tensor kernels", False, "PyTorch reference"),
-    "optim's matrix products": ("tensor-core kernels", True, "PyTorch reference"),
-    "sparse_coding": ("tensor-core kernels", True, "PyTorch reference"),
-    "embedding": ("tensor-train kernels", True, "PyTorch reference"),
-    "ops": ("kernels, or torch's own op where that is as fast", False, "torch's own ops"),
-    "padding": ("padded products where they are faster", False, "torch's own products"),
+# Each feature's kernels, their families, and what runs in their place.
+_FEATURES: dict[str, tuple[str, tuple[Family | None, ...], str]] = {
+    "optim": ("fused multi-tensor kernels", ("optim",), "PyTorch reference"),
+    "optim's matrix products": ("tensor-core kernels", ("matrix",), "PyTorch reference"),
+    "sparse_coding": ("tensor-core kernels", ("sparse_coding",), "PyTorch reference"),
+    "embedding": ("tensor-train kernels", ("embedding",), "PyTorch reference"),
+    "ops": (
+        "kernels, or torch's own op where that is as fast",
+        (None, "scan", "reduction", "elementwise", "grid_sample"),
+        "torch's own ops",
+    ),
+    "padding": ("padded products where they are faster", (None,), "torch's own products"),
 }
 _OPTIONAL = {
     "matplotlib": ("plots", "pip install '.[report]'"),
@@ -55,10 +61,10 @@ class Finding:
 class KernelCheck:
     """Calls of one family of kernels, whose results must be those of the reference path."""
 
-    family: str
+    name: str
     run: Callable[[torch.device], Iterator[Tensor]]
     tolerance: float = 1e-5
-    tensor_cores: bool = False
+    family: Family | None = None
 
     def error(self, device: torch.device) -> float:
         """The largest relative error of the kernels' results. It is NaN if any of them is."""
@@ -123,19 +129,37 @@ def _backend(device: torch.device) -> Iterator[Finding]:
     except ValueError as error:
         yield Finding("Backend", str(error), "Unset FLATOUT_BACKEND.", broken=True)
     else:
+        yield from _tuning(device)
         yield from _paths(device)
         yield from _kernels(device)
 
 
+def _tuning(device: torch.device) -> Iterator[Finding]:
+    if device.type != "cuda":
+        return
+    card = device_facts(device)
+    advice = "Run `flatout tune`, to fit the launch settings to this card."
+    if not tables_for(card):
+        yield Finding("Launch settings", "safe ones: this card has no table", advice)
+        return
+    path, table = tables_for(card)[0]
+    yield Finding(
+        "Launch settings", f"for {table.card}: {path}", advice * (table.card != card.name)
+    )
+
+
 def _paths(device: torch.device) -> Iterator[Finding]:
-    for feature, (on_kernels, tensor_cores, on_reference) in _FEATURES.items():
+    for feature, (on_kernels, families, on_reference) in _FEATURES.items():
         if current_backend() != "auto":
             path = on_kernels if current_backend() == "triton" else on_reference
             yield Finding(feature, f"{path}: the backend is set to {current_backend()!r}")
-        elif reason := _why_no_kernels(device, tensor_cores):
+        elif reason := _why_no_kernels(device, families[0]):
             yield Finding(feature, f"{on_reference}: {reason}")
         else:
             yield Finding(feature, f"{on_kernels}: tensors on the GPU get them")
+            for family in families[1:]:
+                if reason := _why_no_kernels(device, family):
+                    yield Finding(f"{feature}: {family}", f"{on_reference}: {reason}")
 
 
 def _kernels(device: torch.device) -> Iterator[Finding]:
@@ -152,16 +176,16 @@ def _kernels(device: torch.device) -> Iterator[Finding]:
         yield Finding("Kernels", "not checked: there is no GPU", advice)
 
 
-def _why_no_kernels(device: torch.device, tensor_cores: bool) -> str | None:
+def _why_no_kernels(device: torch.device, family: Family | None) -> str | None:
     if device.type != "cuda":
         return "there is no GPU"
-    return why_no_kernels(device.index or 0, tensor_cores)
+    return why_no_kernels(device.index or 0, family)
 
 
 def _check_kernels(check: KernelCheck, device: torch.device) -> Finding:
-    subject = f"Kernels: {check.family}"
+    subject = f"Kernels: {check.name}"
     is_asked_for = interpreting() or current_backend() == "triton"
-    if not is_asked_for and (reason := _why_no_kernels(device, check.tensor_cores)):
+    if not is_asked_for and (reason := _why_no_kernels(device, check.family)):
         return Finding(subject, f"not checked: {reason}")
     try:
         error = check.error(device)
@@ -289,8 +313,8 @@ KERNEL_CHECKS = (
     KernelCheck("index", _index, tolerance=0),
     KernelCheck("grid_sample", _grid_sample),
     KernelCheck("fused optimizers", _fused_optimizers),
-    KernelCheck("matrix optimizers", _matrix_optimizers, 2e-2, tensor_cores=True),
-    KernelCheck("sparse coding", _sparse_coding, 5e-3, tensor_cores=True),
-    KernelCheck("embeddings", _embeddings, 1e-4, tensor_cores=True),
+    KernelCheck("matrix optimizers", _matrix_optimizers, 2e-2, "matrix"),
+    KernelCheck("sparse coding", _sparse_coding, 5e-3, "sparse_coding"),
+    KernelCheck("embeddings", _embeddings, 1e-4, "embedding"),
     KernelCheck("padded products", _padded_products, 2e-3),
 )

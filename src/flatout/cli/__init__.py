@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from flatout.cli import bench, doctor, pad, results
+from flatout.cli import bench, doctor, pad, results, tune
 from flatout.runtime.optional import MissingExtraError
 
 # Plain help starts several times faster than Rich's.
@@ -19,6 +19,7 @@ app = typer.Typer(
 app.add_typer(bench.app, name="bench")
 app.add_typer(results.app)
 app.add_typer(doctor.app)
+app.add_typer(tune.app)
 app.add_typer(pad.app, name="pad")
 
 

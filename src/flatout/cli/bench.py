@@ -109,8 +109,9 @@ def _run(
             for name in list_cases(job):
                 terminal.print_line(name)
             return
+        view = terminal.Details if details else terminal.Overview
         results = supervise(
-            job, json, resume=resume, csv=csv, plot=plot, force=force, details=details
+            job, json, resume=resume, csv=csv, plot=plot, force=force, make_view=view
         )
     except WorkerLostError as error:
         print(f"flatout: the benchmark could not run: {error}", file=sys.stderr)

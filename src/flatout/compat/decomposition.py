@@ -110,7 +110,7 @@ def _lasso(
 ) -> Tensor:
     """FISTA has the last word, and certifies what it is given. Its kernels need no head start."""
     start, tol = None, _KERNEL_GAP
-    if x.dtype == torch.float64 or not use_kernel(atoms, tensor_cores=True) or not alpha:
+    if x.dtype == torch.float64 or not use_kernel(atoms, "sparse_coding") or not alpha:
         atoms, tol = atoms.double(), _GAP
         start = homotopy.lasso(x, atoms, alpha, max_iter, positive=positive, progress=show)
         if not alpha:  # Least squares has no gap to measure.

@@ -35,6 +35,7 @@ from flatout.runtime.private import (
 
 if TYPE_CHECKING:
     from flatout.embedding.kernels.launcher import LookUpPlan
+    from flatout.embedding.kernels.update import UpdatePlan
 
 _KERNEL_RULES = ("sgd", "adagrad")
 
@@ -74,6 +75,18 @@ class FusedOptimizer:
         step.stream = stream = stream_id(device)
         step.streams[stream] = _current_stream(device, stream)
         return step
+
+    def rehearse_step(
+        self, update: "UpdatePlan", sums: Tensor, cores: Sequence[Tensor], status: Tensor
+    ) -> None:
+        """In a rehearsal, make the launch that a step would."""
+        if self.rule is not None and self.rule.name in _KERNEL_RULES:
+            state = self.children[self.rule.name].tensors() if self.rule.state else []
+            lr = self.lr if isinstance(self.lr, float) else self.lr.to(sums.device)
+            step = Step(
+                self.rule.name, lr, self.eps, status, None if cores[0].itemsize > 2 else status
+            )
+            update.step(sums, [x if x.requires_grad else None for x in cores], state, step)
 
     def receive_cache_gradient(self, lr: float | Tensor, status: Tensor, gradient: Tensor) -> None:
         step = self.pending_step(gradient.device)
@@ -196,7 +209,7 @@ class PendingStep:
                 self.add(index, parameter.grad.detach().to(working_dtype(parameter.dtype)))
                 parameter.grad = None
         if self.runs_kernels is None:
-            self.runs_kernels = use_kernel(cores[0], tensor_cores=True)
+            self.runs_kernels = use_kernel(cores[0], "embedding")
 
         lr = self._lr if isinstance(self._lr, float) else self._lr.detach().to(self._device)
         seed = None

@@ -13,7 +13,8 @@ from flatout.embedding.fused import Accumulator, FreeList, FusedOptimizer, Pendi
 from flatout.embedding.inputs import Batch, Spec, Unpooled
 from flatout.runtime.backend import use_kernel
 from flatout.runtime.cache import Scratch, cached
-from flatout.runtime.device import synchronize
+from flatout.runtime.compiling import rehearsal
+from flatout.runtime.device import is_capturing, synchronize
 from flatout.runtime.faults import fault_log, raise_pending_fault
 from flatout.runtime.precision import working_dtype
 from flatout.runtime.private import apply_without_functorch, backward_keeps_graph, is_in_functorch
@@ -41,6 +42,8 @@ def look_up(
         return Unpooled(*results) if spec.pooling == "none" else results[0]
     raise_pending_fault()
     passes = _passes_for(cores, batch, spec, validate, "eager", scratch)
+    if passes.is_new:
+        passes.rehearse(cores, fused)
     if torch.is_grad_enabled():
         apply = _LookUp.apply if is_in_functorch() else _apply_look_up
         output = apply(passes, fused, cores, *_graph_inputs(cores, fused))
@@ -60,7 +63,7 @@ def pool(unpooled: Unpooled, weights: Tensor | None, batch: Batch, spec: Spec) -
 
 def runs_row_kernels(rows: Tensor) -> bool:
     """Under `torch.compile` the PyTorch form is traced, for the compiler to fuse."""
-    return not torch.compiler.is_compiling() and use_kernel(rows, tensor_cores=True)
+    return not torch.compiler.is_compiling() and use_kernel(rows, "embedding")
 
 
 def _graph_inputs(cores: Sequence[Tensor], fused: FusedOptimizer | None) -> Sequence[Tensor]:
@@ -122,8 +125,13 @@ _backward_once = torch.autograd.function.once_differentiable(_backward)
 class _ReferencePasses:
     """Either `forward` or `resume` comes first, and checks the batch."""
 
+    is_new = False  # Whether there are kernels that have yet to be compiled.
+
     def __init__(self, batch: Batch, spec: Spec) -> None:
         self._batch, self._spec = batch, spec
+
+    def rehearse(self, cores: Sequence[Tensor], fused: FusedOptimizer | None) -> None:
+        """Compile the kernels of both passes side by side."""
 
     def forward(self, cores: Sequence[Tensor]) -> Tensor:
         self.resume(cores)
@@ -172,6 +180,23 @@ class _KernelPasses:
         deterministic = spec.pooling == "none" and torch.are_deterministic_algorithms_enabled()
         self._plan = _launcher().plan_for(spec, cores, batch, deterministic, phase)
         self._batch, self._spec, self._validate, self._scratch = batch, spec, validate, scratch
+        self.is_new = self._plan.is_new
+
+    def rehearse(self, cores: Sequence[Tensor], fused: FusedOptimizer | None) -> None:
+        plan, trains = self._plan, torch.is_grad_enabled() and any(x.requires_grad for x in cores)
+        plan.is_new = False
+        if is_capturing(plan.device) or is_in_functorch():
+            return
+        with rehearsal(), torch.no_grad():
+            output = self.forward(cores)
+            if not trains:
+                return
+            sums = output.new_empty(plan.sums_size)
+            plan.backward([*map(_dense, cores)], self._prepared, output, sums)
+            if fused is None:
+                plan.update.gradients(sums, self.status(), cores, cores[0].dtype)
+            else:
+                fused.rehearse_step(plan.update, sums, cores, self.status())
 
     def forward(self, cores: Sequence[Tensor]) -> Tensor:
         batch, plan = self._batch, self._plan
@@ -222,7 +247,7 @@ def _passes_for(
     scratch: Scratch[FreeList] | None = None,
 ) -> _Passes:
     """`phase` is `"eager"`; or, in a compiled graph, `"forward"` or `"backward"`."""
-    if use_kernel(cores[0], tensor_cores=True):
+    if use_kernel(cores[0], "embedding"):
         return _KernelPasses(cores, batch, spec, validate, phase, scratch)
     return _ReferencePasses(batch, spec)
 

@@ -29,6 +29,7 @@ KERNEL_DTYPES = frozenset(
     (*KERNEL_FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 )
 
+_UNCHANGED = nullcontext()
 CALLS = CallMemo()
 recall, remember = CALLS.recall, CALLS.remember
 
@@ -102,7 +103,8 @@ def backend_to_save() -> Backend | None:
 
 
 def saved_backend(name: Backend | None) -> AbstractContextManager[None]:
-    return nullcontext() if name is None else backend(name)
+    is_in_force = name is None or (name == "auto" and current_backend() == "auto")
+    return _UNCHANGED if is_in_force else backend(name)  # type: ignore[arg-type]
 
 
 class Plan:

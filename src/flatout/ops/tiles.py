@@ -37,8 +37,14 @@ class Axis(NamedTuple):
     leads: Any  # For each tensor, whether it runs faster along this axis than across it.
 
 
-def axis(dims: Sequence[Dim], tensors: int, across: Sequence[Dim] = ()) -> Axis:
-    """`dims` as a kernel's argument. `across` is the other side of the tile."""
+def axis(
+    dims: Sequence[Dim], tensors: int, across: Sequence[Dim] = (), *, hints: bool = True
+) -> Axis:
+    """`dims` as a kernel's argument. `across` is the other side of the tile.
+
+    Without `hints` accesses may be narrower, and fewer sizes need a kernel of their own.
+    """
+    widest = VECTOR.value if hints else 1
     dims = dims or [Dim(1, (0,) * tensors)]
     strides = [[dim.strides[tensor] for dim in dims] for tensor in range(tensors)]
     long_strides = (stride for each in strides for stride in each if stride > 1)
@@ -53,10 +59,8 @@ def axis(dims: Sequence[Dim], tensors: int, across: Sequence[Dim] = ()) -> Axis:
             tuple(stride if stride > 1 else tl.constexpr(stride) for stride in each)
             for each in strides
         ),
-        size_unit=tl.constexpr(
-            math.gcd(VECTOR.value, dims[-1].size) if 1 in dims[-1].strides else 1
-        ),
-        stride_unit=tl.constexpr(math.gcd(VECTOR.value, *long_strides)),
+        size_unit=tl.constexpr(math.gcd(widest, dims[-1].size) if 1 in dims[-1].strides else 1),
+        stride_unit=tl.constexpr(math.gcd(widest, *long_strides)),
         leads=tuple(map(tl.constexpr, leads)),
     )
 

@@ -20,12 +20,14 @@ from flatout.padding.model import Leaf, Model, card_of
 from flatout.padding.plan import Plan
 from flatout.runtime.backend import current_backend, use_kernel
 from flatout.runtime.cache import cached_up_to
-from flatout.runtime.device import is_capturing
+from flatout.runtime.device import DeviceFacts, device_facts, is_capturing
 from flatout.runtime.dispatch import PLAIN_TYPES
 from flatout.runtime.files import StrPath
 from flatout.runtime.private import float32_precision, is_autocasting
+from flatout.runtime.tuning import files_for
 
 SHIPPED_MODEL = Path(__file__).parent / "shipped" / "hopper.json"
+TUNED_MODEL = "padding.json"  # After the card's name, beside its tuning table.
 
 # Of one kind of call: empty until such a call has been left to torch.
 Record = list[bool] | tuple[()]
@@ -44,7 +46,7 @@ def use_model(path: StrPath | None) -> None:
     Every decision made so far is forgotten, but graphs that are already compiled keep theirs.
 
     Args:
-        path: A JSON file that `flatout pad train` wrote, or None for the shipped model.
+        path: A JSON file that `flatout pad train` wrote, or None for the card's own model.
 
     Raises:
         ValueError: If the file cannot be read, is damaged, or is from a later version.
@@ -56,8 +58,9 @@ def use_model(path: StrPath | None) -> None:
     _record.cache_clear()
 
 
-def current_model() -> Model:
-    return _users_model or _shipped_model()
+def current_model(device: torch.device) -> Model:
+    """That of `use_model`; or else the one that `flatout tune` trained; or the shipped one."""
+    return _users_model or _model_for(device_facts(device))
 
 
 def look_up(operation: str, a: Tensor, b: Tensor) -> Record | None:
@@ -150,7 +153,7 @@ def _make_plan(
 
 def predict(gemm: Gemm, device: torch.device) -> Leaf:
     """The answer for `device`. It is unsure only where timing the choices is worth its cost."""
-    model = current_model()
+    model = current_model(device)
     if model.covers(card_of(device)):
         answer = model.predict(gemm)
     elif device.type == "cuda":
@@ -177,5 +180,5 @@ def _choose(gemm: Gemm, a: Tensor, b: Tensor, allowed: list[Choice]) -> tuple[Ch
 
 
 @functools.cache
-def _shipped_model() -> Model:
-    return Model.load(SHIPPED_MODEL)
+def _model_for(card: DeviceFacts) -> Model:
+    return Model.load([*files_for(card, TUNED_MODEL), SHIPPED_MODEL][0])

@@ -76,8 +76,9 @@ class PaddingPass(_InferenceAwarePass):
         others = [getattr(earlier, "uuid", lambda: None)() for earlier in self.earlier]
         if any(identity is None for identity in others):
             return None
-        model = hashlib.sha256(repr(current_model()).encode()).hexdigest()
-        return (_source_hash(), model, *others)
+        cards = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+        models = repr([current_model(device) for device in cards or [torch.device("cpu")]])
+        return (_source_hash(), hashlib.sha256(models.encode()).hexdigest(), *others)
 
 
 def _pad(node: fx.Node) -> None:

@@ -11,8 +11,9 @@ from flatout.padding import reference
 from flatout.padding.gemm import Gemm, Recipe, stagger_period
 from flatout.runtime.integers import ceil_div, round_up
 from flatout.runtime.launch import Launch
+from flatout.runtime.tuning import Setting
 
-_BLOCK_BYTES = 4096  # On an H200: 3.7 TB/s in half precision and 4.2 in float32, of 4.2.
+COPY_BYTES = Setting("padding.copy_bytes", [4096, 2048, 8192])
 _NARROW = 16
 
 
@@ -166,7 +167,7 @@ def _copy_launch(source: Tensor, target_shape: Sequence[int]) -> Launch:
     if column_stride == 1 or columns == 1:
         if rows == target_rows and batch_stride == rows * row_stride:  # One tall matrix.
             batch, rows, target_rows = 1, batch * rows, batch * rows
-        block = _BLOCK_BYTES // source.itemsize
+        block = COPY_BYTES.on(source.device) // source.itemsize
         target_size = target_rows * target_columns
         return Launch(
             kernels.repitch_kernel,

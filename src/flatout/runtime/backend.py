@@ -14,6 +14,19 @@ if TYPE_CHECKING:  # `flatout --help` imports this module, and must not wait for
     import torch
 
 Backend = Literal["auto", "triton", "reference"]
+# The kernels that a card gets, or does not get, together.
+Family = Literal[
+    "optim",
+    "matrix",
+    "sparse_coding",
+    "embedding",
+    "scan",
+    "reduction",
+    "elementwise",
+    "grid_sample",
+]
+FAMILIES: tuple[Family, ...] = get_args(Family)
+_ON_TENSOR_CORES = ("matrix", "sparse_coding", "embedding")
 
 _override: ContextVar[Backend | None] = ContextVar("flatout_backend", default=None)
 
@@ -47,17 +60,14 @@ def current_backend() -> Backend:
     return _override.get() or _environment_backend()
 
 
-def use_kernel(tensor: torch.Tensor, tensor_cores: bool = False) -> bool:
-    """Whether work on `tensor` goes to a kernel. Raises where `triton` cannot be honoured.
-
-    `tensor_cores` says that the kernel is built on matrix products.
-    """
+def use_kernel(tensor: torch.Tensor, family: Family | None = None) -> bool:
+    """Whether work on `tensor` goes to a kernel. Raises where `triton` cannot be honoured."""
     choice = _override.get() or _environment_backend()
     if choice == "auto":
         return (
             tensor.is_cuda
             and not _beyond_kernels(tensor.dtype)
-            and not why_no_kernels(tensor.get_device(), tensor_cores)
+            and not why_no_kernels(tensor.get_device(), family)
         )
     if choice == "reference":
         return False
@@ -74,11 +84,12 @@ def use_kernel(tensor: torch.Tensor, tensor_cores: bool = False) -> bool:
 
 
 @functools.cache
-def why_no_kernels(card_index: int, tensor_cores: bool) -> str | None:
+def why_no_kernels(card_index: int, family: Family | None) -> str | None:
     """What keeps `auto` from running kernels on a GPU, if anything does."""
     import torch
 
     from flatout.runtime.device import device_facts
+    from flatout.runtime.tuning import prefers_reference
 
     card = device_facts(torch.device("cuda", card_index))
     if not triton_installed():
@@ -87,8 +98,10 @@ def why_no_kernels(card_index: int, tensor_cores: bool) -> str | None:
         return "the kernels are tested only on NVIDIA's cards"
     if card.capability < (7, 5):
         return "the kernels need compute capability 7.5"
-    if tensor_cores and card.capability < (8, 0):
+    if family in _ON_TENSOR_CORES and card.capability < (8, 0):
         return "Triton uses tensor cores only from compute capability 8.0"
+    if family and prefers_reference(card, family):
+        return "`flatout tune` found that faster on this card"
     return None
 
 

@@ -20,10 +20,27 @@ T = TypeVar("T")
 
 CAPACITY = 1024
 _VARIANTS = 4  # Of calls that differ only in what their guards check.
+_caches: weakref.WeakSet[Any] = weakref.WeakSet()
 
-# For functions that build launches and plans from shapes, dtypes and devices, never from contents.
-cached_up_to = functools.lru_cache
-cached = cached_up_to(CAPACITY)
+
+def cached_up_to(capacity: int) -> Callable[[Callable[..., T]], "functools._lru_cache_wrapper[T]"]:
+    """For functions that build plans from shapes, dtypes and devices, never from contents."""
+
+    def decorate(function: Callable[..., T]) -> Any:
+        _caches.add(wrapper := functools.lru_cache(capacity)(function))
+        return wrapper
+
+    return decorate
+
+
+def cached(function: Callable[..., T]) -> "functools._lru_cache_wrapper[T]":
+    return cached_up_to(CAPACITY)(function)
+
+
+def forget_plans() -> None:
+    """Empty every cache, for when the settings that plans are made from have changed."""
+    for cache in list(_caches):
+        cache.cache_clear()
 
 
 class CallMemo:

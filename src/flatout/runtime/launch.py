@@ -1,5 +1,6 @@
 """Kernel launches that skip Triton's per-call argument binding."""
 
+import contextlib
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from flatout.runtime import private
 from flatout.runtime.backend import interpreting
+from flatout.runtime.compiling import compile_kernel, rehearsing
+from flatout.runtime.device import device_facts
 from flatout.runtime.native import what_triton_lacks
 
 Grid = tuple[int, ...]
@@ -16,6 +19,7 @@ _TYPE_CODES = {"i32": "i", "i64": "l", "fp32": "f", "fp64": "d"}
 # A compiled kernel, its launcher, its handle, and the arguments before and after a call's own.
 # Triton unloads a kernel that is collected, so a handle is never kept without its kernel.
 _Loaded = tuple[Any, Any, int, tuple[Any, ...], tuple[Any, ...]]
+_handles: dict[tuple[str, int], int] = {}  # By a kernel's hash and its device. None is unloaded.
 
 
 class Launch:
@@ -46,12 +50,16 @@ class Launch:
         """Run on the current stream. `grid` replaces the fixed one for this call."""
         axes = self._grid if grid is None else _three_axes(grid)
         if self._interpreted:
-            self._interpret(axes, arguments)
+            if not rehearsing():
+                self._interpret(axes, arguments)
             return
         device = arguments[0].get_device()
         if device != torch.cuda.current_device():
             with torch.cuda.device(device):
                 self(*arguments, grid=grid)
+            return
+        if rehearsing():
+            self.compile(*arguments)
             return
 
         traits: list[Hashable] = [device]
@@ -80,34 +88,34 @@ class Launch:
                 address = tensor.data_ptr()
                 addresses += (address,)
                 bits |= address
-        if self._aligned and not bits & 15:
-            _, device, is_only_device, launch, function, warps, shared, codes, fixed = self._aligned
-            if is_only_device or device == torch.cuda.current_device():
-                stream = private.raw_stream(device)
-                parameters = addresses + values + fixed
-                launch(function, programs, 1, 1, warps, shared, codes, parameters, stream)
-                return
+        if not (bits & 15 or self._interpreted or rehearsing()):
+            if self._aligned is None:
+                with torch.cuda.device(tensors[0].device):
+                    self._aligned = self._bind(tensors, values)
+            if self._aligned:
+                device, is_only_device, launch, function, warps, shared, codes, fixed = (
+                    self._aligned
+                )
+                if is_only_device or device == torch.cuda.current_device():
+                    stream = private.raw_stream(device)
+                    parameters = addresses + values + fixed
+                    launch(function, programs, 1, 1, warps, shared, codes, parameters, stream)
+                    return
         self(*tensors, *values, grid=(programs,))
-        if self._aligned is None and not bits & 15 and self._compiled:
-            with torch.cuda.device(tensors[0].device):
-                self._aligned = self._bind(tensors, values)
 
     def compile(self, *arguments: Any) -> Any:
         """Triton's compiled kernel for these arguments, without running it."""
-        return self._kernel.warmup(*arguments, grid=self._grid, **self._fixed)
+        with _saying_what_to_install():
+            return compile_kernel(self._kernel, *arguments, grid=self._grid, **self._fixed)
 
     def _load(self, arguments: Sequence[Any]) -> _Loaded:
-        try:
-            compiled = self.compile(*arguments)
-            launcher = private.load_kernel(compiled)
-        except Exception as error:
-            # Only now, since launchers that are in Triton's cache need no compiler.
-            if advice := what_triton_lacks():
-                raise RuntimeError(advice) from error
-            raise
+        compiled = self.compile(*arguments)
+        with _saying_what_to_install():
+            return compiled, *private.load_kernel(compiled), self._trailing(arguments)
+
+    def _trailing(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
         defaults = list(private.kernel_defaults(self._kernel).items())[len(arguments) :]
-        trailing = tuple(self._fixed.get(name, default) for name, default in defaults)
-        return compiled, *launcher, trailing
+        return tuple(self._fixed.get(name, default) for name, default in defaults)
 
     def _interpret(self, axes: Grid, arguments: Sequence[Any]) -> None:
         import numpy
@@ -120,8 +128,8 @@ class Launch:
 
         The result is empty for a kernel that it cannot launch.
         """
-        arguments = (*tensors, *values)
-        kernel, _, function, _, trailing = self._load(arguments)
+        arguments, device = (*tensors, *values), tensors[0].get_device()
+        kernel, trailing = self.compile(*arguments), self._trailing(arguments)
         types, settings = private.kernel_interface(kernel)
         parameters = list(_parameters(types, (*arguments, *trailing)))
         given = sum(tensor is not None for tensor in tensors) + len(values)
@@ -133,22 +141,35 @@ class Launch:
             and not any(scratch_sizes)
             and not (settings.get("launch_pdl") or settings.get("launch_cooperative_grid"))
             and settings["num_ctas"] == 1
+            and settings["shared"] <= device_facts(tensors[0].device).shared_memory_bytes
             and all(code for code, _ in parameters)
             and all(kind in _TYPE_CODES for kind in types[len(tensors) : len(arguments)])
         )
         if not is_plain:
             return ()
+        if (kernel.hash, device) not in _handles:
+            _handles[kernel.hash, device] = private.load_binary(kernel, device)
         return (
-            kernel,
-            tensors[0].get_device(),
+            device,
             torch.cuda.device_count() == 1,
             private.inductor_launcher(),
-            function,
+            _handles[kernel.hash, device],
             settings["num_warps"],
             settings["shared"],
             "".join(code for code, _ in parameters),
             tuple(value for _, value in parameters[given:]),
         )
+
+
+@contextlib.contextmanager
+def _saying_what_to_install() -> Iterator[None]:
+    """Only after a failure, since what is in Triton's cache needs no compiler."""
+    try:
+        yield
+    except Exception as error:
+        if advice := what_triton_lacks():
+            raise RuntimeError(advice) from error
+        raise
 
 
 def _parameters(types: Any, values: Any) -> Iterator[tuple[str, Any]]:

@@ -1,7 +1,9 @@
-"""The machine's C compiler, which Triton needs for its launchers and the CPU for fused loops."""
+"""The machine's C compiler: for Triton's launchers, the CPU's fused loops, and one helper."""
 
+import contextlib
 import ctypes
 import functools
+import hashlib
 import os
 import platform
 import shlex
@@ -10,6 +12,8 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from importlib import resources
 from pathlib import Path
 
@@ -17,6 +21,7 @@ import torch
 
 from flatout.runtime.backend import current_backend
 from flatout.runtime.cache import cached
+from flatout.runtime.private import triton_cache
 
 C_TYPES = {torch.float32: "float", torch.float64: "double"}
 
@@ -32,13 +37,47 @@ _TRIAL = "double trial(double x) { return exp(x); }"
 def build(source: str) -> ctypes.CDLL:
     """C `source`, after `loops.h`, built for this processor and loaded. It leaves no file."""
     text = _header() + source
+    with _built(text, [*_EXACT, *_FAST, "-x", "c", "-", "-lm"]) as library:
+        return ctypes.CDLL(str(library))
+
+
+def build_against_torch(source: str) -> Future[ctypes.PyDLL]:
+    """C++ `source` that includes torch's headers and Python's, built in the background and loaded.
+
+    That takes two seconds, so the library is kept in Triton's cache, as its launchers are.
+    """
+    import triton  # noqa: F401  Two threads must not race to import it.
+
+    root = Path(torch.__file__).parent
+    flags = ["-O2", "-std=c++20", "-DNDEBUG", f"-I{root}/include", f"-I{_python_headers()}"]
+    flags += ["-x", "c++", "-", f"-L{root}/lib", "-lc10", "-lstdc++"]
+    builds = (torch.__version__, torch.version.git_version, sys.version, platform.libc_ver())
+    key = hashlib.sha256(repr((source, flags, builds, platform.machine())).encode()).hexdigest()
+
+    def load() -> ctypes.PyDLL:
+        cache = triton_cache(key)
+        if (path := cache.get_file("helper.so")) is None:
+            with _built(source, flags) as library:
+                path = cache.put(library.read_bytes(), "helper.so")
+        return ctypes.PyDLL(path)
+
+    background = ThreadPoolExecutor(1)
+    loading = background.submit(load)
+    background.shutdown(wait=False)
+    return loading
+
+
+@contextlib.contextmanager
+def _built(source: str, flags: list[str]) -> Iterator[Path]:
+    if not _compiler():
+        raise RuntimeError("there is no C compiler")
     with tempfile.TemporaryDirectory(prefix="flatout-") as folder:
-        library = str(Path(folder, "built.so"))
-        flags = [*_EXACT, *_FAST, "-shared", "-fPIC", "-x", "c", "-", "-o", library, "-lm"]
-        done = subprocess.run([*_compiler(), *flags], input=text, capture_output=True, text=True)
+        library = Path(folder, "built.so")
+        command = [*_compiler(), "-shared", "-fPIC", *flags, "-o", str(library)]
+        done = subprocess.run(command, input=source, capture_output=True, text=True)
         if done.returncode:
             raise RuntimeError(f"the C compiler failed: {done.stderr.strip()}")
-        return ctypes.CDLL(library)
+        yield library
 
 
 def is_chosen() -> bool:
@@ -51,8 +90,6 @@ def why_no_builds() -> str | None:
     """What keeps `build` from working here, if anything does."""
     if os.name != "posix":
         return "C code is built only on Linux and macOS"
-    if not _compiler():
-        return "there is no C compiler"
     try:
         build(_TRIAL)
     except (OSError, RuntimeError) as error:  # No headers, say, or nowhere to run a library from.
@@ -65,7 +102,7 @@ def what_triton_lacks() -> str | None:
     missing = {}
     if not _compiler():
         missing["a C compiler"] = "gcc libc6-dev"
-    if not Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").exists():
+    if not (_python_headers() / "Python.h").exists():
         missing["Python's headers"] = "python{}.{}-dev".format(*sys.version_info)
     if not missing:
         return None
@@ -73,6 +110,10 @@ def what_triton_lacks() -> str | None:
         f"Triton needs {' and '.join(missing)}, which this machine lacks. On Debian or Ubuntu, run "
         f"`apt-get install {' '.join(missing.values())}`, or else set FLATOUT_BACKEND=reference."
     )
+
+
+def _python_headers() -> Path:
+    return Path(sysconfig.get_config_var("INCLUDEPY"))
 
 
 def _header() -> str:

@@ -10,6 +10,7 @@ import importlib.metadata
 import operator
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -87,6 +88,15 @@ def load_kernel(compiled: Any) -> tuple[Callable[..., None], int, tuple[Any, ...
 
 
 @_from("triton")
+def load_binary(compiled: Any, device: int) -> int:
+    """The kernel's handle alone, loaded for good. Triton 3.6 would run gcc for a launcher too."""
+    from triton.runtime import driver
+
+    binary = (compiled.name, compiled.kernel, compiled.metadata.shared)
+    return driver.active.utils.load_binary(*binary, device)[1]
+
+
+@_from("triton")
 def kernel_defaults(kernel: Any) -> dict[str, Any]:
     """A kernel's parameters, in order, with their defaults."""
     return {parameter.name: parameter.default for parameter in kernel.params}
@@ -98,10 +108,63 @@ def kernel_interface(compiled: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return tuple(compiled.src.signature.values()), compiled.metadata._asdict()
 
 
+# Triton's cache.
+
+
+@_from("triton")
+def replace_compiler(kernel: Any, compiler: Callable[..., Any]) -> None:
+    """Have one kernel call `compiler` in place of `triton.compile`."""
+    from triton.runtime import driver
+
+    kernel.device_caches[driver.active.get_current_device()]  # Its first use resets the compiler.
+    kernel.compile = compiler
+
+
+@_from("triton")
+def kernel_identity(source: Any, target: Any, options: dict[str, Any], **_: Any) -> str:
+    """All that tells compiled kernels apart, except for Triton's own files."""
+    from triton._C.libtriton import get_cache_invalidating_env_vars
+    from triton.compiler import make_backend
+
+    backend = make_backend(target)
+    hashes = (source.hash(), backend.hash(), backend.parse_options(options).hash())
+    return f"{hashes} {sorted(get_cache_invalidating_env_vars().items())}"
+
+
+@_from("triton")
+def find_kernel(source: Any, key: str) -> Any:
+    """The kernel that was entered under `key`, if its files are still there and may be used."""
+    from triton import knobs
+    from triton.compiler import CompiledKernel
+
+    watchers = (knobs.compilation.listener, knobs.runtime.add_stages_inspection_hook)
+    if knobs.compilation.always_compile or any(watchers):
+        return None
+    files = triton_cache(key).get_group("kernel") or {}
+    if not {".json", ".cubin"} <= {Path(name).suffix for name in files}:
+        return None
+    compiled = CompiledKernel(source, files, key)
+    compiled.hash = compiled.metadata.hash
+    return compiled
+
+
+@_from("triton")
+def enter_kernel(compiled: Any, key: str) -> None:
+    triton_cache(key).put_group("kernel", compiled.metadata_group)
+
+
+@_from("triton")
+def triton_cache(key: str) -> Any:
+    """The folder in Triton's cache for a hexadecimal `key`, with its `get_file` and `put`."""
+    from triton.runtime.cache import get_cache_manager
+
+    return get_cache_manager(key)
+
+
 # Tensors.
 
 _TensorGuards = _find("torch._C._dynamo.guards:TensorGuards")
-_compare_addresses = getattr(torch._C, "_tensors_data_ptrs_at_indices_equal", None)
+tensor_impl_address = _find("torch._C:TensorBase._cdata.__get__")
 tensor_version = _find("torch._C:TensorBase._version.__get__")
 uncoalesced_values = _find("torch:Tensor._values")
 without_torch_function = _find("torch._C:_disabled_torch_function_impl")
@@ -120,13 +183,6 @@ foreach_norm = _find("torch:_foreach_norm")
 def tensor_guard(tensors: Sequence[Tensor | None]) -> Callable[..., bool]:
     """A check, in one C++ call, that others have these types, layouts and dispatch state."""
     return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-
-
-def lie_at(tensors: list[Tensor], addresses: list[int], rows: list[int]) -> bool:
-    """Whether the tensors have these addresses. `rows` counts them from 0."""
-    if _compare_addresses is None:  # Only builds with CUDA have it. It is twice as fast.
-        return list(map(Tensor.data_ptr, tensors)) == addresses
-    return _compare_addresses(tensors, addresses, rows)
 
 
 # Dispatch and autograd.

@@ -303,7 +303,7 @@ def _prepare(dictionary: Tensor, dtype: torch.dtype) -> tuple[Tensor, Operands |
     matrix = dictionary.detach()
     if dtype == torch.float64:
         matrix = matrix.double()
-    if not use_kernel(matrix, tensor_cores=True):
+    if not use_kernel(matrix, "sparse_coding"):
         return matrix.to(dtype), None
     from flatout.sparse_coding.solvers.operands import prepare
 

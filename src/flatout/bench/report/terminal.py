@@ -1,6 +1,7 @@
 """Results as tables in a terminal or a notebook."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
 from rich import box
 from rich.console import Console, JustifyMethod
@@ -20,6 +21,16 @@ _OVERVIEW_LEGEND = (
     "Times are for a whole call. ≈ marks a speed-up that is not surely beyond ±2%. Ceiling: the "
     "share of the hardware's limit. --details shows every candidate and figure."
 )
+
+
+class View(Protocol):
+    """Prints a run as it goes."""
+
+    def print_heading(self) -> None: ...
+
+    def print_case(self, case: CaseResult) -> None: ...
+
+    def print_summary(self) -> None: ...
 
 
 class Details:

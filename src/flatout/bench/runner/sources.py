@@ -30,10 +30,12 @@ if TYPE_CHECKING:  # The process that supervises a run never loads torch.
     from flatout.bench.case import Case
 
 SUITES = ("optimizer", "fista", "embedding", "ops", "padding")
+TUNING = "tuning"  # The suite of `flatout tune`.
 _FILE_FLAGS = ("shapes", "model")
 
 _FLATOUT = "<flatout>"  # In the place of a path: all of the package's code.
 _PACKAGE = Path(flatout.__file__).resolve().parent
+_CODE = (".py", ".c", ".h", ".cpp")
 # These packages write modules into caches and temporary folders, and import them from there.
 _GENERATED = ("flatout.", "torch.", "triton.", "_remote_module")
 
@@ -55,7 +57,7 @@ class Source:
     @property
     def inputs(self) -> list[str]:
         """The files that the cases are made from."""
-        file = None if self.target in SUITES else self.target
+        file = None if self.target in (*SUITES, TUNING) else self.target
         return [path for path in (file, *map(self.flags.get, _FILE_FLAGS)) if path]
 
     def cases(self, device: torch.device) -> list[Case]:
@@ -74,7 +76,7 @@ class Source:
         size = {"small": device.type != "cuda", "quick": self.quick}
         if self.target is None:
             return [case for name in SUITES for case in _suite(name).headline(device, **size)]
-        if self.target in SUITES:
+        if self.target in (*SUITES, TUNING):
             return list(_suite(self.target).cases(device, **size, **self.flags))
         return _file_cases(Path(self.target), device)
 
@@ -155,7 +157,7 @@ def changed_files(digests: Mapping[str, str], inputs: Iterable[str]) -> list[str
 def _digest(name: str) -> str:
     """Empty for a file that cannot be read."""
     paths = (
-        sorted([*_PACKAGE.rglob("*.py"), *_PACKAGE.rglob("*.[ch]")])
+        sorted(path for path in _PACKAGE.rglob("*") if path.suffix in _CODE)
         if name == _FLATOUT
         else [Path(name)]
     )

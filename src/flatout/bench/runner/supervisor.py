@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import signal
 import threading
+from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
@@ -63,7 +64,7 @@ def supervise(
     csv: Path | None = None,
     plot: Path | None = None,
     force: bool = False,
-    details: bool = False,
+    make_view: Callable[[Results], terminal.View] = terminal.Overview,
 ) -> Results:
     """Run the job, printing each case and rewriting `output` as soon as the case is done.
 
@@ -91,7 +92,7 @@ def supervise(
 
         remaining = [name for name in names if name not in done]
         results.pending = list(dict.fromkeys([*results.pending, *remaining]))
-        view = terminal.Details(results) if details else terminal.Overview(results)
+        view = make_view(results)
         view.print_heading()
         for case in results.cases:
             view.print_case(case)

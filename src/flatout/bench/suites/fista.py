@@ -30,7 +30,7 @@ _MOST_PLAIN_ITERATIONS = 1 << 15
 Step = Callable[[Tensor, Tensor, Tensor, Tensor, Any, Any, bool], tuple[Tensor, Tensor]]
 
 
-class _Workload(NamedTuple):
+class Workload(NamedTuple):
     """Unit-norm Gaussian rows against a Gaussian dictionary, as fista.triton benchmarks."""
 
     rows: int = 512
@@ -51,16 +51,16 @@ class _Workload(NamedTuple):
         return f"{self.rows}x{self.features}, {self.atoms} atoms"
 
 
-_SMALL = _Workload(32, 48, 192)
-_PATCHES = _Workload(250_000, 64, 256, unit_atoms=True)
+_SMALL = Workload(32, 48, 192)
+_PATCHES = Workload(250_000, 64, 256, unit_atoms=True)
 
 
 def headline(device: torch.device, *, small: bool, quick: bool) -> Iterator[Case]:
     for positive in (True,) if quick else (True, False):
-        workload = (_SMALL if small else _Workload())._replace(positive=positive)
+        workload = (_SMALL if small else Workload())._replace(positive=positive)
         name = f"fista/{workload}, {'non-negative' if positive else 'signed'}"
         peer = "torch loop" if small or quick else "compiled graph"
-        yield _fixed_case(name, workload, device, only=("flatout", peer))
+        yield fixed_case(name, workload, device, only=("flatout", peer))
 
 
 def cases(
@@ -75,7 +75,7 @@ def cases(
     gap: float = 1e-4,
     signed: bool = False,
 ) -> Iterator[Case]:
-    base = _SMALL if small else _Workload()
+    base = _SMALL if small else Workload()
     atoms = atoms or ((96, 192) if small else _ATOM_COUNTS)
     iterations = iterations or ((10, 20, 30) if small else range(10, 241, 10))
     base = base._replace(
@@ -94,11 +94,11 @@ def cases(
     everyone = (*ours, "torch loop", "torchscript", "compiled graph", "fista.triton")
     only = (*ours, "torch loop") if quick else everyone[:4] if small else everyone
 
-    def sweep(group: str, axis: str, values: Sequence[int], start: _Workload) -> Iterator[Case]:
+    def sweep(group: str, axis: str, values: Sequence[int], start: Workload) -> Iterator[Case]:
         for value in sorted(set(values))[-2 if quick else 0 :]:
             workload = start._replace(**{axis: value})  # type: ignore[arg-type]
             name = f"fista {group}/{value} {axis}"
-            yield _fixed_case(name, workload, device, only=only, parameters={axis: value})
+            yield fixed_case(name, workload, device, only=only, parameters={axis: value})
 
     yield from sweep("by iterations", "iterations", iterations, base)
     if quick:
@@ -107,7 +107,7 @@ def cases(
     only = (*ours, "torch loop" if small else "compiled graph")
     yield from sweep("by rows", "rows", (64, 640) if small else (5120, 16_384, 51_200), base)
     patches = _PATCHES._replace(rows=250 if small else _PATCHES.rows, positive=not signed)
-    yield _fixed_case(f"fista patches/{patches}", patches, device, only=only)
+    yield fixed_case(f"fista patches/{patches}", patches, device, only=only)
     yield _gap_case(base, gap, device, with_scikit_learn=False)
     # Coordinate descent takes about a second a row at the full size.
     yield _gap_case(
@@ -115,9 +115,9 @@ def cases(
     )
 
 
-def _fixed_case(
+def fixed_case(
     name: str,
-    workload: _Workload,
+    workload: Workload,
     device: torch.device,
     *,
     only: Sequence[str],
@@ -167,13 +167,13 @@ def _fixed_case(
     )
 
 
-def _error_growth(workload: _Workload) -> float:
+def _error_growth(workload: Workload) -> float:
     """The bounds are for 100 iterations. In any precision, rounding errors grow with the count."""
     return max(1.0, workload.iterations / 100)
 
 
 def _gap_case(
-    workload: _Workload, gap: float, device: torch.device, *, with_scikit_learn: bool
+    workload: Workload, gap: float, device: torch.device, *, with_scikit_learn: bool
 ) -> Case:
     def solve(x: Tensor, dictionary: Tensor, step: float) -> Tensor:
         return fista(x, dictionary, _LAM, tol=gap, positive=workload.positive).codes
@@ -237,7 +237,7 @@ def _retuned(setup: Callable[..., Work]) -> Callable[..., Work]:
 
 
 def _ours(
-    workload: _Workload, precision: Precision, x: Tensor, dictionary: Tensor, step: float
+    workload: Workload, precision: Precision, x: Tensor, dictionary: Tensor, step: float
 ) -> Tensor:
     return fista(
         x, dictionary, _LAM, workload.iterations, None, workload.positive, precision, step,
@@ -261,7 +261,7 @@ def _step(
 
 
 def _loop(
-    take_step: Step, workload: _Workload, x: Tensor, dictionary: Tensor, step: float
+    take_step: Step, workload: Workload, x: Tensor, dictionary: Tensor, step: float
 ) -> Tensor:
     codes, point = (x.new_zeros(workload.rows, workload.atoms) for _ in range(2))
     for momentum in _momentum_tensors(workload.iterations, x.dtype, x.device):
@@ -278,7 +278,7 @@ def _momentum_tensors(count: int, dtype: torch.dtype, device: torch.device) -> l
     return [torch.full((), weight, dtype=dtype, device=device) for weight in weights]
 
 
-def _compiled_graph(workload: _Workload, x: Tensor, dictionary: Tensor, step: float) -> Work:
+def _compiled_graph(workload: Workload, x: Tensor, dictionary: Tensor, step: float) -> Work:
     torch.compiler.reset()  # Or a sweep's earlier shapes would count towards the recompile limit.
     compiled = torch.compile(_step, fullgraph=True, dynamic=False)
     latest: dict[str, Tensor] = {}
@@ -302,7 +302,7 @@ def _compiled_graph(workload: _Workload, x: Tensor, dictionary: Tensor, step: fl
     return work
 
 
-def _fista_triton(workload: _Workload, x: Tensor, dictionary: Tensor, step: float) -> Work:
+def _fista_triton(workload: Workload, x: Tensor, dictionary: Tensor, step: float) -> Work:
     peer = importlib.import_module("fista").fista_triton
     work = functools.partial(peer, x, dictionary, workload.iterations, _LAM, False, step)
     work()  # Its autotuner spoils the first result.
@@ -310,7 +310,7 @@ def _fista_triton(workload: _Workload, x: Tensor, dictionary: Tensor, step: floa
 
 
 def _coordinate_descent(
-    workload: _Workload, gap: float, x: Tensor, dictionary: Tensor, step: float
+    workload: Workload, gap: float, x: Tensor, dictionary: Tensor, step: float
 ) -> Work:
     from sklearn.linear_model import Lasso
 

@@ -31,7 +31,7 @@ Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class _Builder:
+class Builder:
     """Makes the cases of one group."""
 
     device: torch.device
@@ -183,18 +183,18 @@ def _size(shape: Shape) -> str:
     return "x".join(map(str, shape))
 
 
-def _index(make: _Builder) -> Iterator[Case]:
+def _index(make: Builder) -> Iterator[Case]:
     for dtype, side in itertools.product((torch.int8, FP16, FP32), (50, 100, 500, 1000, 2000)):
         yield make.index((11, side, side), 3, dtype, on_host=True)
 
 
-def _unary(make: _Builder) -> Iterator[Case]:
+def _unary(make: Builder) -> Iterator[Case]:
     layouts = ("dense", "transposed", "strided", "strided-transposed")
     for op, dtype, layout in itertools.product(("sqrt", "sin"), _FLOATS, layouts):
         yield make.elementwise(op, (1024, 1024), [layout], [dtype])
 
 
-def _binary(make: _Builder) -> Iterator[Case]:
+def _binary(make: Builder) -> Iterator[Case]:
     pairs = [*((dtype, dtype) for dtype in _FLOATS), (FP32, FP16)]
     layouts = list(itertools.product(("dense", "transposed"), repeat=2))
     layouts += [("dense", "scalar"), ("dense", "row")]
@@ -202,12 +202,12 @@ def _binary(make: _Builder) -> Iterator[Case]:
         yield make.elementwise(op, (1024, 1024), layout, dtypes)
 
 
-def _reduction(make: _Builder) -> Iterator[Case]:
+def _reduction(make: Builder) -> Iterator[Case]:
     for op, side in itertools.product(("sum", "max"), (512, 1024, 2048, 4096)):
         yield make.reduction(op, (side, side), 0, FP32)
 
 
-def _scans(op: str, make: _Builder) -> Iterator[Case]:
+def _scans(op: str, make: Builder) -> Iterator[Case]:
     for dtype in _FLOATS:
         for side, dim in itertools.product((32, 128, 512, 1024), (0, 1)):
             yield make.scan(op, (side, side), dim, dtype)
@@ -215,12 +215,12 @@ def _scans(op: str, make: _Builder) -> Iterator[Case]:
             yield make.scan(op, (length,), 0, dtype)
 
 
-def _grid_sampler(make: _Builder) -> Iterator[Case]:
+def _grid_sampler(make: Builder) -> Iterator[Case]:
     for mode, dtype, side in itertools.product(_MODES, _FLOATS, (64, 128, 256, 512)):
         yield make.grid_sample(mode, (4, 16, side, side), dtype, "random")
 
 
-def _large(make: _Builder, side: int) -> Iterator[Case]:
+def _large(make: Builder, side: int) -> Iterator[Case]:
     square, odd = (side, side), (side - 1, side + 1)
     for shape, dtype in ((square, FP32), (square, BF16), (odd, FP32)):
         for dim in (0, 1):
@@ -245,7 +245,7 @@ def _large(make: _Builder, side: int) -> Iterator[Case]:
     yield make.index((11, side // 2, side // 2), 3, FP32, on_host=False)
 
 
-def _grid_large(make: _Builder, side: int) -> Iterator[Case]:
+def _grid_large(make: Builder, side: int) -> Iterator[Case]:
     for mode in ("bilinear", "bicubic"):
         yield make.grid_sample(mode, (4, 16, side, side), FP32, "smooth")
         yield make.grid_sample(mode, (4, 3, side, side), FP32, "random")
@@ -255,7 +255,7 @@ def _grid_large(make: _Builder, side: int) -> Iterator[Case]:
 
 def headline(device: torch.device, *, small: bool, quick: bool) -> Iterator[Case]:
     side = 256 if small else 8192
-    make = _Builder(device, "scan", compiled=not (small or quick))
+    make = Builder(device, "scan", compiled=not (small or quick))
     yield make.scan("cumsum", (side, side), 0, FP32)
 
 
@@ -268,7 +268,7 @@ def cases(
     compiled: bool = True,
 ) -> Iterator[Case]:
     """`small` shrinks the large groups alone, since the others are defined by their sizes."""
-    makers: dict[str, Callable[[_Builder], Iterator[Case]]] = {
+    makers: dict[str, Callable[[Builder], Iterator[Case]]] = {
         "index": _index,
         "unary": _unary,
         "binary": _binary,
@@ -282,5 +282,5 @@ def cases(
     for group in groups or ():
         check_choice("group", group, makers)
     for group in dict.fromkeys(groups or makers):
-        made = makers[group](_Builder(device, group, compiled and not quick))
+        made = makers[group](Builder(device, group, compiled and not quick))
         yield from itertools.islice(made, 1 if quick else None)

@@ -84,7 +84,9 @@ class Contraction:
         self._deterministic, self._device = deterministic, device
         self._histogram = _new_histogram if traced else _histograms
         self._counted_tables = spec.own_tables if self._mean else 0
-        self._multiprocessors = device_facts(device).multiprocessors
+        multiprocessors = device_facts(device).multiprocessors
+        self._wanted_chunks = tiles.CHUNKS_PER_MULTIPROCESSOR.on(device) * multiprocessors
+        self._sort_block = tiles.SORT_BLOCK.on(device)
         self._groups = regions[middle_core].rows
         self._regions = (
             regions[0] if middle_core == 1 else None,
@@ -93,7 +95,7 @@ class Contraction:
         )
 
         pool = pooling != "none"
-        shared = {"groups": self._groups, "MEAN": self._mean, "BLOCK": tiles.SORT_BLOCK}
+        shared = {"groups": self._groups, "MEAN": self._mean, "BLOCK": self._sort_block}
         self._count = Launch(
             sorting.count_kernel,
             own_tables=spec.own_tables,
@@ -103,9 +105,10 @@ class Contraction:
             **shared,
         )
         self._place = Launch(sorting.place_kernel, width=self.width, POOL=pool, **shared)
+        rows, middle_rows, warps = tiles.PRODUCTS.on(device)
         # More stages gain 4% on uniform ids and lose 25% on equal ones.
-        products = {"PRECISION": precision, "num_warps": 4, "num_stages": 1}
-        self._forward = Launch(forward_kernel, SIDE=tiles.side(shape), POOL=pool, **products)
+        products = {"PRECISION": precision, "num_warps": warps, "num_stages": 1}
+        self._forward = Launch(forward_kernel, SIDE=tiles.side(shape, rows), POOL=pool, **products)
         first, middle, last = (
             Region() if deterministic or region is None else region for region in self._regions
         )
@@ -118,9 +121,9 @@ class Contraction:
             last_rows=last.rows,
             first_copies=first.copies,
             last_copies=last.copies,
-            FIRST_SIDE=tiles.side(shape),
-            MIDDLE_SIDE=tiles.side(shape, rows=32),
-            LAST_SIDE=tiles.side(shape, mirrored=True),
+            FIRST_SIDE=tiles.side(shape, rows),
+            MIDDLE_SIDE=tiles.side(shape, middle_rows),
+            LAST_SIDE=tiles.side(shape, rows, mirrored=True),
             PRIVATE_FIRST=deterministic and middle_core == 1,
             PRIVATE=deterministic,
             **products,
@@ -145,7 +148,8 @@ class Contraction:
             per_table * self._counted_tables,
             cleared,
             self._groups,
-            self._multiprocessors,
+            self._wanted_chunks,
+            self._sort_block,
         )
         allocate = tables.new_zeros if self._mean or self._deterministic else tables.new_empty
         workspace = allocate(words, dtype=torch.int32)
@@ -196,15 +200,21 @@ class Contraction:
 
 @cached  # A small batch is bound by the host, where this arithmetic costs as much as a launch.
 def _sort_sizes(
-    lookups: int, bags: int, counted_bags: int, cleared: int, groups: int, multiprocessors: int
+    lookups: int,
+    bags: int,
+    counted_bags: int,
+    cleared: int,
+    groups: int,
+    wanted_chunks: int,
+    block: int,
 ) -> tuple[int, int, int, int, int]:
     """A chunk's look-ups, the most chunks, the workspace's words, and both kernels' programs."""
-    chunk_size = tiles.chunk_size(lookups, multiprocessors)
+    chunk_size = tiles.chunk_size(lookups, wanted_chunks)
     chunks = lookups // chunk_size + min(groups, lookups)
     words = _HEADER + sorting.FIELDS.value * lookups + sorting.CHUNK_WORDS.value * chunks
     words += sorting.GROUP_WORDS.value * groups + counted_bags
-    counting = ceil_div(max(lookups, bags + 1), tiles.SORT_BLOCK)
-    placing = max(ceil_div(lookups, tiles.SORT_BLOCK), ceil_div(cleared, tiles.CLEARED_BLOCK))
+    counting = ceil_div(max(lookups, bags + 1), block)
+    placing = max(ceil_div(lookups, block), ceil_div(cleared, tiles.CLEARED_BLOCK))
     return chunk_size, chunks, words, counting, placing
 
 
@@ -262,6 +272,7 @@ class LookUpPlan:
             traced=traced,
         )
         self._spec, self.device = spec, device
+        self.is_new = True  # Until its kernels have been compiled.
         self._head = None
         if count == 2:
             shape = (q[0], r[0], q[1], 1, 1)

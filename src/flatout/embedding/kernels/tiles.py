@@ -1,10 +1,11 @@
 """Launch settings, as pure functions of the shapes and the card. Timings are from an H200."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from flatout.runtime.integers import ceil_div, next_power_of_2
+from flatout.runtime.tuning import Setting
 
-SORT_BLOCK = 128
 CLEARED_BLOCK = 16_384
 UPDATE_BLOCK = 1024
 
@@ -13,6 +14,20 @@ _LARGEST_RANK_BLOCK = 32
 _WIDEST_TILE = 128
 _MOST_COPIES = 16  # With all ids equal, a gradient takes 1540 µs in 1 copy, 400 in 4 and 230 in 16.
 _COPIES_ELEMENTS = 1 << 20
+
+
+class Products(NamedTuple):
+    rows: int
+    middle_rows: int  # For the middle core's gradient, which keeps its sums in registers.
+    warps: int
+
+
+PRODUCTS = Setting(
+    "embedding.products",
+    [Products(64, 32, 4), Products(64, 64, 4), Products(32, 32, 4), Products(64, 32, 8)],
+)
+SORT_BLOCK = Setting("embedding.sort_block", [128, 256])
+CHUNKS_PER_MULTIPROCESSOR = Setting("embedding.chunks_per_multiprocessor", [16, 8, 32])
 
 
 @dataclass(frozen=True)
@@ -40,7 +55,7 @@ class Side:
     blocks: int
 
 
-def side(shape: tuple[int, int, int, int, int], *, mirrored: bool = False, rows: int = 64) -> Side:
+def side(shape: tuple[int, int, int, int, int], rows: int, *, mirrored: bool = False) -> Side:
     """`shape` is (q0, r1, q1, r2, q2)."""
     near_q, near_rank, q1, far_rank, far_q = shape[::-1] if mirrored else shape
     block_near = min(max(next_power_of_2(near_rank), _SMALLEST_DOT), _LARGEST_RANK_BLOCK)
@@ -67,9 +82,9 @@ def side(shape: tuple[int, int, int, int, int], *, mirrored: bool = False, rows:
     )
 
 
-def chunk_size(lookups: int, multiprocessors: int) -> int:
+def chunk_size(lookups: int, wanted_chunks: int) -> int:
     """Look-ups a program: few enough to fill the card, many enough to pay for the middle slice."""
-    return min(max(next_power_of_2(lookups // (16 * multiprocessors)), 32), 256)
+    return min(max(next_power_of_2(lookups // wanted_chunks), 32), 256)
 
 
 def gradient_copies(core_elements: int) -> int:

@@ -18,7 +18,7 @@ from flatout.ops.layout import Description, Layout, describe
 from flatout.ops.routing import KERNEL_DTYPES, KernelMode, fall_back, needs_grad, recall, remember
 from flatout.runtime.backend import current_backend, use_kernel
 from flatout.runtime.cache import cached
-from flatout.runtime.dispatch import is_ordinary
+from flatout.runtime.dispatch import PLAIN_TYPES, is_ordinary
 from flatout.runtime.faults import raise_pending_fault
 from flatout.runtime.private import is_autocasting
 
@@ -47,7 +47,7 @@ def _unary(gives_floats: bool) -> Callable[[_Op], _Op]:
 
         def op(input: Tensor, *, out: Tensor | None = None) -> Tensor:
             raise_pending_fault()
-            if out is None and type(input) is Tensor and not is_dynamo_compiling():
+            if out is None and type(input) in PLAIN_TYPES and not is_dynamo_compiling():
                 if input.numel() < _FEWEST_ELEMENTS and current_backend() != "triton":
                     return eager(input)
                 if (result := recall(name, input)) is not None:
@@ -74,8 +74,8 @@ def _map_pair(
     name: str, input: Tensor, other: Any, options: dict[str, Any] | None, out: Tensor | None
 ) -> Tensor:
     raise_pending_fault()
-    if out is None and options is None and type(input) is Tensor and not is_dynamo_compiling():
-        is_pair = type(other) is Tensor
+    if out is None and options is None and type(input) in PLAIN_TYPES and not is_dynamo_compiling():
+        is_pair = type(other) in PLAIN_TYPES
         if (
             input.numel() < _FEWEST_ELEMENTS
             and (other.numel() < _FEWEST_ELEMENTS if is_pair else _is_number(other))
@@ -112,7 +112,7 @@ def _map(name: str, operands: tuple[Any, ...], options: dict[str, Any], out: Any
     if out is None and (result := recall(call, *tensors)) is not None:
         return result
 
-    if all(map(is_ordinary, tensors)) and use_kernel(tensors[0]):
+    if all(map(is_ordinary, tensors)) and use_kernel(tensors[0], "elementwise"):
         if needs_grad(*tensors) or is_autocasting():
             if out is None:
                 with KernelMode(REPLACEMENTS):
@@ -130,7 +130,7 @@ def _map(name: str, operands: tuple[Any, ...], options: dict[str, Any], out: Any
 
 
 def _replacement(name: str, *operands: Any, **options: Any) -> Tensor | None:
-    if _is_small(*operands) or not use_kernel(operands[0]):
+    if _is_small(*operands) or not use_kernel(operands[0], "elementwise"):
         return None
     prepared = _prepared(name, operands, options)
     if prepared is None:

@@ -24,6 +24,17 @@ from flatout.ops.tiles import VECTOR, axis
 from flatout.runtime.device import device_facts
 from flatout.runtime.integers import ceil_div, next_power_of_2
 from flatout.runtime.launch import Launch
+from flatout.runtime.tuning import Setting
+
+
+class Block(NamedTuple):
+    size: int
+    warps: int
+
+
+TRANSPOSING = Setting("elementwise.transposing", [Block(4096, 8), Block(4096, 4), Block(2048, 4)])
+ODD_ROWS = Setting("elementwise.odd_rows", [Block(1024, 2), Block(1024, 4), Block(2048, 4)])
+TILE_BYTES = Setting("elementwise.tile_bytes", [8192, 4096, 16384])
 
 
 class Tiling(NamedTuple):
@@ -32,15 +43,17 @@ class Tiling(NamedTuple):
     warps: int
 
 
-def choose_tiling(name: str, row: Dim, column: Dim, transposes: bool, itemsize: int) -> Tiling:
+def choose_tiling(
+    name: str, row: Dim, column: Dim, transposes: bool, itemsize: int, device: torch.device
+) -> Tiling:
     if transposes:
-        tile, warps = 4096, 8
+        tile, warps = TRANSPOSING.on(device)
     elif name in ("sin", "cos"):  # They look over their whole tile, which in one warp is free.
         tile, warps = 1024, 1
     elif column.size % 4:
-        tile, warps = 1024, 2
+        tile, warps = ODD_ROWS.on(device)
     else:
-        tile, warps = 8192 // max(itemsize, 2), 4
+        tile, warps = TILE_BYTES.on(device) // max(itemsize, 2), 4
     rows = min(next_power_of_2(row.size), 64 if transposes else 1)
     columns = min(next_power_of_2(column.size), tile // rows)
     return Tiling(min(next_power_of_2(row.size), tile // columns), columns, warps)
@@ -65,7 +78,9 @@ class MapPlan(Plan):
         row = batch.pop(-1 if transposed is None else transposed) if batch else lone
 
         itemsize = max(each.dtype.itemsize for each in (*tensors, *self.results))
-        tiling = choose_tiling(name, row, column, transposed is not None, itemsize)
+        tiling = choose_tiling(
+            name, row, column, transposed is not None, itemsize, tensors[0].device
+        )
         row_blocks = ceil_div(row.size, tiling.rows)
         aligned = _aligned_tensors([*batch, row], column, tiling)
         # A row that starts early needs no more tiles, which take only the vectors that it fills.

@@ -25,6 +25,7 @@ from flatout.runtime.cache import cached
 from flatout.runtime.device import synchronize
 from flatout.runtime.dispatch import is_ordinary
 from flatout.runtime.faults import raise_pending_fault
+from flatout.runtime.private import apply_without_functorch
 
 if TYPE_CHECKING:
     from flatout.ops.indexing.plan import GatherPlan
@@ -72,8 +73,12 @@ def index(input: Tensor, indices: Any, *, validate: bool = False) -> Tensor:
             source, dims, tensors = parts
             if not tensors:
                 return source
-            if is_compiling() or (source.requires_grad and torch.is_grad_enabled()):
+            if is_compiling():
                 return _Gather.apply(source, dims, validate, *tensors)
+            if source.requires_grad and torch.is_grad_enabled():
+                if tensors[0] is indices and not validate:
+                    return remember("index", _gather_rows, input, indices)
+                return _apply_gather(source, dims, validate, *tensors)
             if (
                 tensors[0] is indices
                 and input.dtype in KERNEL_DTYPES
@@ -201,6 +206,13 @@ class _Gather(torch.autograd.Function):
         indices = ctx.saved_tensors
         source_grad = reference.gather_backward(grad, ctx.shape, ctx.dims, indices)
         return source_grad, None, None, *[None] * len(indices)
+
+
+_apply_gather = apply_without_functorch(_Gather)
+
+
+def _gather_rows(source: Tensor, indices: Tensor) -> Tensor:
+    return _apply_gather(source, [0], False, indices)
 
 
 def _replacement(source: Tensor, indices: list[Tensor | None]) -> Tensor | None:

@@ -23,8 +23,10 @@ from flatout.ops.tiles import axis
 from flatout.runtime.faults import fault_log, register_sites
 from flatout.runtime.integers import ceil_div, next_power_of_2
 from flatout.runtime.launch import Launch
+from flatout.runtime.tuning import Setting
 
 _FAULT = "ops.index got the index {index} for dimension {dim}, whose size is {bound}"
+TILE_BYTES = Setting("index.tile_bytes", [8192, 4096, 16384])
 
 
 class Tiling(NamedTuple):
@@ -33,8 +35,8 @@ class Tiling(NamedTuple):
     warps: int
 
 
-def choose_tiling(columns: int, itemsize: int) -> Tiling:
-    tile = 1024 if columns % 2 else min(8192 // itemsize, 4096)
+def choose_tiling(columns: int, source: Layout) -> Tiling:
+    tile = 1024 if columns % 2 else min(TILE_BYTES.on(source.device) // source.dtype.itemsize, 4096)
     width = min(next_power_of_2(columns), tile)
     return Tiling(min(tile // width, 512), width, 4)
 
@@ -96,7 +98,7 @@ class GatherPlan:
         while rows and not any(rows[-1].strides[2:]):
             columns.insert(0, rows.pop())
         indexed = [Dim(source.shape[dim], (source.strides[dim],)) for dim in dims]
-        tiling = choose_tiling(count(columns), source.dtype.itemsize)
+        tiling = choose_tiling(count(columns), source)
         column_blocks = ceil_div(count(columns), tiling.columns)
         self._launch = Launch(
             gather_kernel,

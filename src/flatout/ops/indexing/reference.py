@@ -23,8 +23,14 @@ def gather_backward(
     for dim, each in zip(dims, indices, strict=True):
         size = shape[dim]
         padded[dim] += 1
-        wrapped = torch.where(each < 0, each + size, each)
-        targets.append(torch.where((wrapped < 0) | (wrapped >= size), size, wrapped))
+        clamped = each.clamp(-size, size - 1)
+        targets.append(torch.where(clamped == each, clamped % max(size, 1), size))
+    if dims == [0] and len(shape) > 1 and grad.is_floating_point() and grad.numel():
+        # For a few thousand indices this is one launch, where `index_put_` makes a dozen.
+        rows = grad.reshape(targets[0].numel(), -1)
+        flat = targets[0].to(grad.device).flatten()
+        sums = torch.ops.aten.embedding_dense_backward(rows, flat, padded[0], -1, False)
+        return sums[: shape[0]].view(shape)
     sums = torch.ops.aten.index_put_(grad.new_zeros(padded), spread(dims, targets), grad, True)
     return sums[tuple(slice(size) for size in shape)]
 

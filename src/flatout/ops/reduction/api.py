@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from flatout.ops.elementwise.api import maximum, minimum
@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 Dims = int | list[int] | tuple[int, ...] | None
 _FINDERS = ("max", "min")
 _FEWEST_ELEMENTS = 2**18  # Below this, eager is done before a launch returns, whatever the layout.
+_FEWEST_WITH_GRADIENTS = 2**23  # Those take a detour through Python, of some 50 µs.
 _FEWEST_SUMMED_IN_TWO_LAUNCHES = 2**23
 _LONGEST_SUMMED_IN_ONE_LAUNCH = 2048
 
@@ -133,6 +134,9 @@ def _suits_eager(name: str, input: Tensor, dim: Dims, dtype: torch.dtype | None 
         and (
             input.numel() < _FEWEST_ELEMENTS
             or input.is_cpu
+            or (
+                input.numel() < _FEWEST_WITH_GRADIENTS and input.requires_grad and is_grad_enabled()
+            )
             or (name not in _FINDERS and _eager_sums_well(input, dim, dtype))
         )
         and current_backend() != "triton"
@@ -176,7 +180,7 @@ def _reduce(
     args = (input,) if name in _FINDERS and dim is None else (input, dim, keepdim)
     options = {} if dtype is None else {"dtype": dtype}
     falls_back = is_compiling() or _suits_eager(name, input, dim, dtype)
-    if falls_back or not (is_ordinary(input) and use_kernel(input)):
+    if falls_back or not (is_ordinary(input) and use_kernel(input, "reduction")):
         return fall_back(function, *args, out=out, **options)
     if needs_grad(input) or is_autocasting():
         if out is not None:
@@ -245,7 +249,7 @@ def _replacement(
     dtype: torch.dtype | None = None,
 ) -> Any:
     # ATen asks for a total with an empty list of dimensions.
-    if _suits_eager(name, input, dim or None, dtype) or not use_kernel(input):
+    if _suits_eager(name, input, dim or None, dtype) or not use_kernel(input, "reduction"):
         return None
     plan = _planned(name, input, dim, keepdim, dtype)
     return plan and plan.as_function(_packager(name, dim))(input)

@@ -23,6 +23,19 @@ from flatout.ops.tiles import VECTOR, axis, triton_dtype
 from flatout.runtime.device import device_facts
 from flatout.runtime.integers import ceil_div, next_power_of_2, round_up
 from flatout.runtime.launch import Launch
+from flatout.runtime.tuning import Setting
+
+
+class ColumnTile(NamedTuple):
+    bytes: int
+    warps: int
+
+
+COLUMN_TILE = Setting(
+    "reduction.column_tile",
+    [ColumnTile(32768, 8), ColumnTile(16384, 8), ColumnTile(16384, 4), ColumnTile(8192, 4)],
+)
+ROW_BYTES_PER_WARP = Setting("reduction.row_bytes_per_warp", [2048, 1024, 4096])
 
 
 class Tiling(NamedTuple):
@@ -43,7 +56,7 @@ def choose_tiling(steps: list[Dim], lanes: list[Dim], source: Layout) -> Tiling:
     stages = 1
     if not lanes or (steps and stride_key(steps[-1]) < stride_key(lanes[-1])):
         warps = 2 if lane_count >= 16 * multiprocessors else 4
-        tile = warps * 2048 // itemsize
+        tile = warps * ROW_BYTES_PER_WARP.on(source.device) // itemsize
         depth = min(length, tile)
         width = min(tile // depth, next_power_of_2(lane_count))
         items = min(16 // itemsize, depth) if steps and stride_key(steps[-1]) == 1 else 1
@@ -53,7 +66,10 @@ def choose_tiling(steps: list[Dim], lanes: list[Dim], source: Layout) -> Tiling:
         is_aligned = (
             stride_key(lanes[-1]) == 1 and math.gcd(lanes[-1].size, *strides) * itemsize % 16 == 0
         )
-        tile, warps = (32768 // max(source.dtype.itemsize, 2), 8) if is_aligned else (8192, 16)
+        tile_bytes, warps = COLUMN_TILE.on(source.device)
+        tile, warps = (
+            (tile_bytes // max(source.dtype.itemsize, 2), warps) if is_aligned else (8192, 16)
+        )
         width = min(max(128 // itemsize, tile // length), next_power_of_2(lane_count), 1024)
         while width > 8 and length <= 2048 and lane_count < width * multiprocessors // 2:
             width //= 2

@@ -23,7 +23,7 @@ from flatout.runtime.cache import cached
 from flatout.runtime.checks import FLOATS, check_choice
 from flatout.runtime.dispatch import is_ordinary
 from flatout.runtime.faults import raise_pending_fault
-from flatout.runtime.private import is_autocasting
+from flatout.runtime.private import apply_without_functorch, is_autocasting
 
 if TYPE_CHECKING:
     from flatout.ops.sampling.plan import SampleBackwardPlan, SamplePlan
@@ -75,12 +75,14 @@ def grid_sample(
     elif is_ordinary(input) and is_ordinary(grid):
         if is_autocasting():
             input, grid = _autocast(input, grid)
-        plan = use_kernel(input) and _plan(describe(input), describe(grid), options)
+        plan = use_kernel(input, "grid_sample") and _plan(describe(input), describe(grid), options)
         if not plan:
             if _is_covered(describe(input), describe(grid)):
                 return reference.sample(input, grid, options)
         elif (input.requires_grad or grid.requires_grad) and torch.is_grad_enabled():
-            return _Sample.apply(input, grid, *options)
+            return remember(
+                options, lambda *tensors: _apply_sample(*tensors, *options), input, grid
+            )
         else:
             return remember(options, plan, input, grid)
     return fall_back(torch.nn.functional.grid_sample, input, grid, *options)
@@ -119,15 +121,21 @@ def _plan(image: Description, grid: Description, options: Options) -> "SamplePla
 
 
 @cached
-def _backward_plan(options: Options, *descriptions: Description) -> "SampleBackwardPlan":
+def _backward_plan(
+    options: Options, for_image: bool, for_grid: bool, *descriptions: Description
+) -> "SampleBackwardPlan":
     from flatout.ops.sampling.plan import SampleBackwardPlan
 
     grad, image, grid = (Layout(*each) for each in descriptions)
-    return SampleBackwardPlan(grad, image, grid, options)
+    return SampleBackwardPlan(grad, image, grid, options, for_image, for_grid)
 
 
 def _try_sample(image: Tensor, grid: Tensor, options: Options) -> Tensor | None:
-    plan = _plan(describe(image), describe(grid), options) if use_kernel(image) else None
+    plan = (
+        _plan(describe(image), describe(grid), options)
+        if use_kernel(image, "grid_sample")
+        else None
+    )
     return plan(image, grid) if plan else None
 
 
@@ -136,10 +144,10 @@ def _try_backward(
 ) -> tuple[Tensor | None, Tensor | None] | None:
     # The image's gradient is summed by atomics, which torch's deterministic mode rules out.
     is_barred = for_image and torch.are_deterministic_algorithms_enabled()
-    if is_barred or not (is_ordinary(grad) and use_kernel(image)):
+    if is_barred or not (is_ordinary(grad) and use_kernel(image, "grid_sample")):
         return None
-    plan = _backward_plan(options, describe(grad), describe(image), describe(grid))
-    return plan(grad, image, grid, for_image, for_grid)
+    plan = _backward_plan(options, for_image, for_grid, *map(describe, (grad, image, grid)))
+    return plan(grad, image, grid)
 
 
 def _forward(image: Tensor, grid: Tensor, mode: str, padding: str, align_corners: bool) -> Tensor:
@@ -197,6 +205,9 @@ class _Sample(torch.autograd.Function):
         with saved_backend(ctx.backend):
             grads = backward(grad, *ctx.saved_tensors, *ctx.options, for_image, for_grid)
         return grads[0] if for_image else None, grads[-1] if for_grid else None, None, None, None
+
+
+_apply_sample = apply_without_functorch(_Sample)
 
 
 def _named(mode: int, padding: int, align_corners: bool) -> Options:

@@ -20,10 +20,12 @@ from flatout.ops.sampling.reference import Options
 from flatout.ops.tiles import axis
 from flatout.runtime.integers import ceil_div, next_power_of_2
 from flatout.runtime.launch import Launch
+from flatout.runtime.tuning import Setting
 
 _CHANNELS_LAST = (0, 2, 3, 1)
 _READ_COSTS = {"nearest": 2, "bilinear": 4, "bicubic": 12}
 _CACHED_PLANE_BYTES = 128 << 10
+POINTS = Setting("grid_sample.points", [64, 32, 128])
 
 
 class Tiling(NamedTuple):
@@ -51,7 +53,8 @@ def choose_tiling(image: Layout, points: int, mode: str) -> Tiling:
         repacks = mode != "nearest" and pays_to_repack(image, points, mode, fewest_reads=2.4e7)
     is_planar = image.strides[1] > 1 or channels == 1
     if not is_planar or (repacks and channels > few):
-        return Tiling(repacks, 32 if mode == "bicubic" else 64, min(next_power_of_2(channels), 16))
+        tile_points = POINTS.on(image.device) // (2 if mode == "bicubic" else 1)
+        return Tiling(repacks, tile_points, min(next_power_of_2(channels), 16))
     is_cached = not repacks and height * width * image.dtype.itemsize <= _CACHED_PLANE_BYTES
     if is_cached and points >= 512 and mode != "bicubic":
         return Tiling(False, 512, 1)  # Keeping to one plane lets the L1 cache hold it.
@@ -139,7 +142,16 @@ class SamplePlan:
 
 
 class SampleBackwardPlan:
-    def __init__(self, grad: Layout, image: Layout, grid: Layout, options: Options) -> None:
+    def __init__(
+        self,
+        grad: Layout,
+        image: Layout,
+        grid: Layout,
+        options: Options,
+        for_image: bool,
+        for_grid: bool,
+    ) -> None:
+        self._wanted = for_image, for_grid
         operands = _Operands(image, grid, grad, options)
         self._repacks = pays_to_repack(image, operands.points, options[0])
         self._repack = operands.repack(IMAGE, PACKED)
@@ -164,8 +176,9 @@ class SampleBackwardPlan:
         )
 
     def __call__(
-        self, grad: Tensor, image: Tensor, grid: Tensor, for_image: bool, for_grid: bool
+        self, grad: Tensor, image: Tensor, grid: Tensor
     ) -> tuple[Tensor | None, Tensor | None]:
+        for_image, for_grid = self._wanted
         image_grad = self._allocate() if for_image else None
         sums = self._allocate_sums().zero_() if for_image else None
         grid_grad = grid.new_empty(grid.shape) if for_grid else None
@@ -174,7 +187,7 @@ class SampleBackwardPlan:
             packed = self._allocate() if image_grad is None else image_grad
             self._repack.run((image, packed, None))
             image = packed
-        self._scatter(grid, image, grad, sums, grid_grad)
+        self._scatter.run((grid, image, grad, sums, grid_grad))
         if for_image:
             self._unpack.run((sums, image_grad, None))
         return image_grad, grid_grad

@@ -1,7 +1,7 @@
 """The public scans, with their autograd and `torch.compile` support."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -30,6 +30,7 @@ from flatout.runtime.checks import wrap_dim
 from flatout.runtime.dispatch import is_ordinary
 from flatout.runtime.faults import raise_pending_fault
 from flatout.runtime.precision import working_dtype
+from flatout.runtime.private import apply_without_functorch
 
 if TYPE_CHECKING:
     from flatout.ops.scan.plan import ScanPlan
@@ -39,6 +40,8 @@ _EAGER = {
     name: getattr(torch, name) for name in ("cumsum", "cumprod", "logcumsumexp", *WITH_INDICES)
 }
 _PAIR_TYPES = {name: getattr(torch.return_types, name) for name in WITH_INDICES}
+# Within these, eager takes the card less than 50 µs.
+_MOST_FOR_EAGER, _LONGEST_ROW, _LONGEST_COLUMN = 2**18, 16384, 256
 
 
 def cumsum(
@@ -139,18 +142,34 @@ def _scan(name: str, input: Tensor, dim: int, dtype: torch.dtype | None, out: An
         ):
             dtype = _autocast(name, input, dtype)
             return _packaged(name, _Scan.apply(name, input, dim, dtype, False))
-    elif is_ordinary(input) and use_kernel(input):
+    elif is_ordinary(input) and use_kernel(input, "scan"):
         if type(dim) is not int:
             dim = plain_dim(dim, input)
         wanted = _autocast(name, input, dtype) if out is None else dtype
         plan = _plan(name, describe(input), dim, wanted, False, False)
         if plan and out is None:
             if needs_grad(input):
-                return _packaged(name, _Scan.apply(name, input, dim, wanted, False))
-            return remember((name, dim, dtype), plan.as_function(_PAIR_TYPES.get(name)), input)
+                run = _differentiable(name, input, dim, wanted)
+            else:
+                run = plan.as_function(_PAIR_TYPES.get(name))
+            return remember((name, dim, dtype), run, input)
         if plan and not needs_grad(input) and (results := plan.execute((input,), out)):
             return _packaged(name, results)
     return _by_torch(name, input, dim, dtype, out)
+
+
+def _differentiable(
+    name: str, like: Tensor, dim: int, dtype: torch.dtype | None
+) -> Callable[[Tensor], Any]:
+    """A backward pass in Python costs more than a small scan. torch's extremes are the same."""
+    is_small = like.numel() <= _MOST_FOR_EAGER and (
+        not like.ndim
+        or like.size(dim) <= (_LONGEST_ROW if like.stride(dim) == 1 else _LONGEST_COLUMN)
+    )
+    is_exact = name in WITH_INDICES and like.dtype is torch.float32
+    if is_small and is_exact and current_backend() == "auto":
+        return functools.partial(_EAGER[name], dim=dim)
+    return lambda input: _packaged(name, _apply_scan(name, input, dim, dtype, False))
 
 
 def _packaged(name: str, results: Sequence[Tensor]) -> Any:
@@ -222,10 +241,15 @@ def _compute(
     is_compiled: bool,
 ) -> list[Tensor]:
     raise_pending_fault()
+    call = (name, dim, dtype, reverse, is_compiled)
+    if results := recall(call, input):
+        return results
     # Inductor's CUDA graphs forbid allocations that outlive a call, as the pooled workspace does.
-    takes_kernel = is_ordinary(input) and use_kernel(input)
+    takes_kernel = is_ordinary(input) and use_kernel(input, "scan")
     plan = takes_kernel and _plan(name, describe(input), dim, dtype, reverse, is_compiled)
-    return (plan and plan.execute((input,))) or _reference(name, input, dim, dtype, reverse)
+    if not plan:
+        return _reference(name, input, dim, dtype, reverse)
+    return remember(call, lambda source: plan.execute((source,)) or [], input)
 
 
 def _reference(
@@ -261,7 +285,11 @@ class _Scan(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         with saved_backend(ctx.backend):
-            return None, _gradient(ctx, grad).to(ctx.dtype), None, None, None
+            grad = _gradient(ctx, grad)
+        return None, grad if grad.dtype is ctx.dtype else grad.to(ctx.dtype), None, None, None
+
+
+_apply_scan = apply_without_functorch(_Scan)
 
 
 def _gradient(ctx: Any, grad: Tensor) -> Tensor:
@@ -296,7 +324,7 @@ def _torch_gradient(name: str, grad: Tensor, input: Tensor, result: Tensor, dim:
 
 def _replacement(name: str, input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
     # The caller may be an Inductor graph, so here too the workspace must be a fresh one.
-    plan = use_kernel(input) and _plan(name, describe(input), dim, dtype, False, True)
+    plan = use_kernel(input, "scan") and _plan(name, describe(input), dim, dtype, False, True)
     return plan.as_function(tuple if name in WITH_INDICES else None)(input) if plan else None
 
 

@@ -30,6 +30,7 @@ from flatout.runtime.coalescing import IS_TRITON_3_6
 from flatout.runtime.device import device_facts
 from flatout.runtime.integers import ceil_div, next_power_of_2, round_up
 from flatout.runtime.launch import Launch
+from flatout.runtime.tuning import Setting
 
 _OPERATORS = {
     "cumsum": ("add", 0),
@@ -41,6 +42,19 @@ _OPERATORS = {
 _LONGEST_PACKED = 2**31  # A packed state has 31 bits for its position.
 _FREE_WORKSPACE_BYTES = 2**18  # Beyond this, the look-back's workspace must be 1% of the input.
 _POOLED_WORDS = 2**16
+_TINY = 2**14  # Up to so many elements, the launch takes longer than even a poorly fitted kernel.
+
+
+class Pipeline(NamedTuple):
+    items: int
+    stages: int
+
+
+_PIPELINES = [Pipeline(4, 4), Pipeline(8, 3), Pipeline(8, 4), Pipeline(16, 2), Pipeline(16, 3)]
+COLUMNS = Setting("scan.columns", _PIPELINES[::-1])
+# With two programs to a multiprocessor, each hides the other's waits.
+MANY_COLUMNS = Setting("scan.many_columns", _PIPELINES)
+ROW_TILE = Setting("scan.row_tile", [2048, 1024, 4096])
 
 
 def _zeroed_workspace(device: torch.device, words: int = _POOLED_WORDS) -> Tensor:
@@ -81,13 +95,15 @@ def choose_tiling(name: str, step: Dim, lanes: list[Dim], source: Layout) -> Til
     itemsize = min(max(source.dtype.itemsize, 2), 4)
     has_wide_state = name in WITH_INDICES or not source.dtype.is_floating_point
     if not lanes or all(stride_key(step, each) < stride_key(lanes[-1], each) for each in (0, 1)):
-        groups = max(min(next_power_of_2(step.size), 1024 if has_wide_state else 2048), 4)
+        longest = ROW_TILE.on(source.device) // (2 if has_wide_state else 1)
+        # A lone row takes one kernel whatever its length, and rows share a tile if they are short.
+        groups = max(min(next_power_of_2(step.size), longest), 4) if lanes else longest
         tiling, enough = Tiling(groups, 1, max(1, 512 // groups), 4), 4 * card.multiprocessors
         if has_wide_state and card.is_nvidia:  # So that eight programs share a multiprocessor.
             tiling = tiling._replace(most_registers=64)
     else:
         enough = 3 * card.multiprocessors // 4
-        tiling = _column_tiling(name, step, lanes, itemsize, has_wide_state, enough)
+        tiling = _column_tiling(name, step, lanes, source, has_wide_state, enough)
         tile_bytes = tiling.groups * tiling.items * tiling.lanes * source.dtype.itemsize
         tiling = tiling._replace(stages=stages_that_fit(tiling.stages, tile_bytes, card))
 
@@ -125,9 +141,10 @@ def _split(walk: Tiling, step: Dim, source: Layout, itemsize: int, has_wide_stat
 
 
 def _column_tiling(
-    name: str, step: Dim, lanes: list[Dim], itemsize: int, has_wide_state: bool, enough: int
+    name: str, step: Dim, lanes: list[Dim], source: Layout, has_wide_state: bool, enough: int
 ) -> Tiling:
     """Each shape here was the best of a sweep at 8192² on an H200."""
+    itemsize = min(max(source.dtype.itemsize, 2), 4)
     length, lane_count = next_power_of_2(step.size), count(lanes)
     is_aligned = lanes[-1].strides == (1, 1) and (lanes[-1].size | step.strides[0]) % 4 == 0
     is_transposed = 1 in step.strides or any(
@@ -155,18 +172,19 @@ def _column_tiling(
     thread_lanes = 1 if not is_aligned else 2 if is_costly and can_narrow else widest
     warps = 8 if thread_lanes <= 2 and width >= 64 else 4
     groups = min(max(32 * warps * thread_lanes // width, 1), length)
-    items = 16 if is_aligned or is_costly else 32
+    items, stages = 16 if is_aligned or is_costly else 32, 3
     if is_costly and thread_lanes > 2:  # More would not fit in registers.
         items = (16 if name in WITH_INDICES and not IS_TRITON_3_6 else 32) // thread_lanes
-    elif thread_lanes == 4 and lane_count >= 2 * enough * width:
-        items = 4  # With two programs to a multiprocessor, each hides the other's waits.
+    elif thread_lanes == 4:
+        setting = MANY_COLUMNS if lane_count >= 2 * enough * width else COLUMNS
+        items, stages = setting.on(source.device)
     tiling = Tiling(groups, min(items, length // groups), width, warps)
     if thread_lanes == 2:
         tiling = tiling._replace(thread_lanes=2)
     if step.size <= tiling.groups * tiling.items:
         return tiling
     if thread_lanes > 2:  # Narrower copies to shared memory are very slow.
-        return tiling._replace(stages=4 if items == 4 and not is_costly else 3)
+        return tiling._replace(stages=stages)
     return tiling._replace(prefetch=True)
 
 
@@ -216,8 +234,8 @@ class ScanPlan(Plan):
             Launch(
                 scan_kernel,
                 (spans * lane_blocks,),
-                steps=axis([step], 2, lanes),
-                lanes=axis(lanes, 2),
+                steps=axis([step], 2, lanes, hints=source.numel > _TINY),
+                lanes=axis(lanes, 2, hints=source.numel > _TINY),
                 span_steps=span_steps,
                 spans=spans,
                 lane_blocks=lane_blocks,

@@ -14,7 +14,7 @@ import torch
 from flatout.optim.compiler import graph
 from flatout.optim.compiler.graph import Node
 from flatout.optim.compiler.program import Program, Round
-from flatout.optim.compiler.table import Columns
+from flatout.optim.compiler.table import Columns, Tile
 from flatout.optim.compiler.tracing import STEP, Slot
 from flatout.optim.executor.formats import BlockScaled, Corrected, Plain
 from flatout.optim.executor.noise import draw_multiplier
@@ -108,7 +108,13 @@ class _Body:
 
 
 def scalar_source(
-    program: Program, columns: Columns, index: int, tensors: Collection[Node], *, collected: bool
+    program: Program,
+    columns: Columns,
+    tile: Tile,
+    index: int,
+    tensors: Collection[Node],
+    *,
+    collected: bool,
 ) -> str:
     """The scalar kernel of round `index`. The arguments for `tensors` are pointers, and go first.
 
@@ -144,7 +150,7 @@ def scalar_source(
     parameters = [name for node, name in arguments.items() if node in tensors]
     parameters += (f"{name}: tl.float64" for node, name in arguments.items() if node not in tensors)
     return _SCALAR_KERNEL.format(
-        parameters=_leading(parameters), width=columns.width, tile=columns.tile, body=body
+        parameters=_leading(parameters), width=columns.width, tile=tile, body=body
     )
 
 
@@ -188,7 +194,7 @@ def _scalar_state_pointer(name: str, columns: Columns) -> str:
 
 
 def pass_source(
-    program: Program, columns: Columns, index: int, grad_dtype: torch.dtype, lanes: int
+    program: Program, columns: Columns, tile: Tile, index: int, grad_dtype: torch.dtype, lanes: int
 ) -> str:
     """The pass kernel of round `index`. All loads come first, to be in flight together."""
     current, body = program.rounds[index], _Body()
@@ -231,7 +237,7 @@ def pass_source(
         stacks=_leading(stacks.values()),
         stack_is_aligned=" & (tl.load(row + STACK_OFFSET) % LANES == 0)" if stacks else "",
         width=columns.width,
-        tile=columns.tile,
+        tile=tile,
         lanes=lanes,
         sums=len(current.sums),
         zeros="tl.zeros((), tl.float32), " * max(len(current.sums), 1),

@@ -2,21 +2,21 @@
 
 import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
 import torch
 
 from flatout.optim.compiler.program import Program
 from flatout.optim.executor.formats import BlockScaled, Corrected
 from flatout.runtime.integers import ceil_div, round_up
+from flatout.runtime.tuning import Setting
 
 NO_GRADIENT = -1  # In place of a gradient's address. An empty tensor's may be 0.
 _LIGHT_OPERATIONS = 16  # AdamW has 13, and NAdam 17.
 
 
-@dataclass(frozen=True)
-class Tile:
+class Tile(NamedTuple):
     block: int  # Elements for each program.
     warps: int
 
@@ -26,24 +26,36 @@ class Tile:
         return self.warps * 32 * 2
 
 
-def choose_tile(program: Program) -> Tile:
-    """Light rules need large blocks to keep enough bytes in flight. Heavy ones need occupancy.
+def _tile_setting(name: str, safe: Tile) -> Setting[Tile]:
+    choices = [Tile(512, 2), Tile(1024, 4), Tile(2048, 4), Tile(4096, 4), Tile(4096, 8)]
+    return Setting(f"optim.{name}", choices, lambda _: safe)
 
-    The comments give shares of the memory ceiling on an H200, against the next best tile.
-    """
+
+# Light rules need large blocks to keep enough bytes in flight. Heavy ones need occupancy.
+SCALED_STATE = _tile_setting("scaled_state", Tile(512, 2))
+CORRECTED = _tile_setting("corrected", Tile(1024, 4))
+STATELESS = _tile_setting("stateless", Tile(4096, 4))
+EXACT = _tile_setting("exact", Tile(1024, 4))
+EXACT_IN_PASSES = _tile_setting("exact_in_passes", Tile(2048, 4))
+ROUNDED_LIGHT = _tile_setting("rounded_light", Tile(2048, 4))
+ROUNDED_HEAVY = _tile_setting("rounded_heavy", Tile(512, 2))
+ROUNDED_IN_PASSES = _tile_setting("rounded_in_passes", Tile(1024, 4))
+
+
+def tile_setting(program: Program) -> Setting[Tile]:
     is_one_pass = len(program.rounds) == 1
     formats = [slot.format for slot in program.slots]
     if any(isinstance(each, BlockScaled) for each in formats):
-        return Tile(512, 2)  # AdamW with ECC weights: 84%, against 83% at 1024 and 4 warps.
+        return SCALED_STATE
     if any(isinstance(each, Corrected) for each in formats):
-        return Tile(1024, 4)  # AdamW: 93%, against 90% at 2048.
+        return CORRECTED
     if len(formats) == 1:
-        return Tile(4096, 4)  # SGD in bf16: 100%, against 98% with 8 warps.
+        return STATELESS
     if all(each.is_exact for each in formats):
-        return Tile(1024 if is_one_pass else 2048, 4)  # AdamW: 100%, against 99%.
+        return EXACT if is_one_pass else EXACT_IN_PASSES
     if sum(bool(x.elementwise and x.args) for x in program.rounds[-1].nodes) <= _LIGHT_OPERATIONS:
-        return Tile(2048, 4)  # AdamW in bf16: 99%, against 96% at 1024.
-    return Tile(512, 2) if is_one_pass else Tile(1024, 4)  # NAdam: 97%, against 93% at 2048.
+        return ROUNDED_LIGHT
+    return ROUNDED_HEAVY if is_one_pass else ROUNDED_IN_PASSES
 
 
 def lanes_for(dtypes: Iterable[torch.dtype]) -> int:
@@ -68,10 +80,9 @@ class Column(IntEnum):
 
 
 class Columns:
-    """Where a program's own values lie in a row, and the tile by which its blocks are counted."""
+    """Where a program's own values lie in a row."""
 
     def __init__(self, program: Program) -> None:
-        self.tile = choose_tile(program)
         free = itertools.count(len(Column))
         self.addresses = {key: next(free) for key in program.keys}
         # Coefficients are fp32, two to a word, so they are counted in half words.

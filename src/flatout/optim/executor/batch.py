@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import operator
 from collections.abc import Callable, Generator, Sequence
@@ -31,18 +32,18 @@ from flatout.optim.executor.shards import (
 from flatout.optim.executor.stages import Stack
 from flatout.optim.executor.watch import watch_tensor
 from flatout.runtime.backend import use_kernel
+from flatout.runtime.compiling import rehearsing
+from flatout.runtime.layouts import LayoutGuard, packed
 from flatout.runtime.precision import wide_dtype
-from flatout.runtime.private import lie_at, local_shard, tensor_guard
+from flatout.runtime.private import local_shard
 
 GradOf = Callable[[Tensor], Tensor | None]
 # A run yields the name of a total with its own terms, and is sent the sum of everyone's.
 Run = Generator[tuple[tuple[str, str], Tensor], Tensor, None]
 
-
-_FEW = 128  # For up to so many tensors, a look at each one's layout costs less than a launch.
-
 own_grad: GradOf = operator.attrgetter("grad")
 _address = Tensor.data_ptr
+_NO_GRADIENTS = Gradients()
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ class Batch:
         ]
         operands = _operands(program, members, walked, grad_dtype)
         self._device = operands.device
+        self._has_kernels = use_kernel(walked[0], "optim")
         self._runner = _runner_type(program, walked[0])(program, operands)
 
         self.stack: Stack | None = None
@@ -125,6 +127,20 @@ class Batch:
             if self.stack is not None:
                 self.stack.grads, self.stack.extras = (), None
 
+    def rehearse(self) -> None:
+        """Go through the launches of the step that `prepare` gathered, in a rehearsal."""
+        grads = self._gatherer.gathered
+        if not (
+            self._has_kernels and grads.stepped and all(x.is_pure for x in self.program.stages)
+        ):
+            return
+        self._runner.begin(grads, self._hypers)
+        rounds, total = self._run_rounds(), None
+        with contextlib.suppress(StopIteration):
+            while True:
+                total = rounds.send(total)[1].sum()  # type: ignore[arg-type]
+        self._runner.end()
+
     def _run_rounds(self) -> Run:
         runner = self._runner
         totals: dict[Node, Scalar] = {}
@@ -143,7 +159,9 @@ class Batch:
                 self._allocate(current, buffers)
                 runner.make_pass(index, buffers)
             if current.sums and self._sharding is not None:
-                add_over_shards(self._sharding, runner.local_sums(index))
+                sums = runner.local_sums(index)
+                if not rehearsing():  # Other ranks may have nothing to rehearse.
+                    add_over_shards(self._sharding, sums)
             for node in current.spent:
                 del buffers[node]
 
@@ -201,7 +219,7 @@ def _operands(
 
 
 def _runner_type(program: Program, param: Tensor) -> type[Runner]:
-    if use_kernel(param):
+    if use_kernel(param, "optim"):
         from flatout.optim.executor.fused import FusedRunner
 
         return FusedRunner
@@ -211,10 +229,7 @@ def _runner_type(program: Program, param: Tensor) -> type[Runner]:
 
 
 class _Gatherer:
-    """Finds a batch's gradients, and checks that its tensors are still where they were.
-
-    For small tensors this check is most of a step's cost, so each part of it is one loop in C.
-    """
+    """Finds a batch's gradients, and checks that its tensors are still as they were."""
 
     def __init__(
         self, members: Sequence[Member], program: Program, grad_dtype: torch.dtype
@@ -222,14 +237,11 @@ class _Gatherer:
         self._members = members
         self._params = [member.param for member in members]
         self._tensors = [member.tensor for member in members]
-        self._rows = list(range(len(members)))
         self._is_sharded = is_sharded(self._tensors[0])
         self._needs_all = bool(program.stages)
         self._grad_dtype = grad_dtype
-        self._addresses = list(map(_address, self._shards()))
-        self._layouts = list(map(_layout, self._shards()))
-        self._reorderable = _reorderable(self._shards(), program)
-        self._layout_guard = tensor_guard(self._reorderable)
+        self._guard = LayoutGuard(self._shards())
+        self._addresses = packed(map(_address, self._shards()))
         keys = [key for key in program.keys if key != PARAM]
         keys += (slot.name for slot in program.scalar_slots)
         # Code that offloads state by freeing its storage frees all of it, so one member's will do.
@@ -243,55 +255,33 @@ class _Gatherer:
             or member.tensor.is_cpu
         ]
         self._sentinel_addresses = list(map(_address, self._sentinels))
-        # torch holds a gradient to its parameter's shape, device and `grad_dtype`. So for these,
-        # one that is contiguous and at the old address needs no closer look.
-        self._is_regular = all(map(Tensor.is_contiguous, self._shards())) and all(
-            x.tensor is x.param and x.param.grad_dtype is grad_dtype and not grad_dtype.is_complex
-            for x in members
-        )
-        self._guard: Callable[..., bool] | None = None
-        self._guarded_addresses: list[int] = []
-        self._gathered = Gradients()
+        self._grad_guard: LayoutGuard | None = None  # Of the last that needed no copies.
+        self.gathered = _NO_GRADIENTS
 
     def gather(self, grad_of: GradOf, *, takes_sparse: bool) -> bool:
         """Find this step's gradients. Returns False if a member has changed."""
-        try:
-            if not lie_at(self._shards(), self._addresses, self._rows):
-                return False
-        except (TypeError, RuntimeError):  # One has lost its memory.
+        if self._guard.addresses(self._shards()) != self._addresses:
             return False
         if list(map(_address, self._sentinels)) != self._sentinel_addresses:
-            return False
-        if self._reorderable and not self._layout_guard(*self._reorderable):
             return False
         grads: list[Any] = list(map(grad_of, self._params))
         if self._is_sharded:
             grads = list(map(local_like, self._tensors, grads))
-        if self._guard is None:
+        addresses = self._grad_guard and self._grad_guard.addresses(grads)
+        if not addresses:
             return self._inspect(grads, takes_sparse)
-
-        try:
-            unmoved = lie_at(grads, self._guarded_addresses, self._rows)
-        except (TypeError, RuntimeError):  # One is `None`, or sparse.
-            unmoved = False
-        if not (unmoved and self._is_regular and all(map(Tensor.is_contiguous, grads))):
-            # The guard compares every dtype, device, shape and stride with those last accepted.
-            if not self._guard(*grads):
-                return self._inspect(grads, takes_sparse)
-            if not unmoved:
-                self._guarded_addresses = list(map(_address, grads))
-        self._gathered = Gradients(grads, self._guarded_addresses, self._tensors)
+        self.gathered = Gradients(grads, addresses, self._tensors)
         return True
 
     def take(self) -> Gradients:
         """Hand over the gradients, keeping none alive."""
-        gathered, self._gathered = self._gathered, Gradients()
+        gathered, self.gathered = self.gathered, _NO_GRADIENTS
         return gathered
 
     def _shards(self) -> list[Tensor]:
         return list(map(local_shard, self._tensors)) if self._is_sharded else self._tensors
 
-    def _inspect(self, grads: list[Tensor | None], takes_sparse: bool) -> bool:
+    def _inspect(self, grads: list[Any], takes_sparse: bool) -> bool:
         """Check the gradients one by one, and copy those that are laid out otherwise."""
         arranged = list(grads)
         for row, (shard, grad) in enumerate(zip(self._shards(), grads, strict=True)):
@@ -299,29 +289,17 @@ class _Gatherer:
                 if self._needs_all:
                     return False
                 continue
-            if _layout(shard) != self._layouts[row] or grad.dtype is not self._grad_dtype:
+            if grad.dtype is not self._grad_dtype:
                 return False
             check_grad(shard, grad, takes_sparse=takes_sparse)
             arranged[row] = with_strides(grad, self._members[row].strides)
 
-        addresses = [NO_GRADIENT if grad is None else grad.data_ptr() for grad in arranged]
+        addresses = packed(NO_GRADIENT if grad is None else grad.data_ptr() for grad in arranged)
         stepped = [x for x, grad in zip(self._tensors, grads, strict=True) if grad is not None]
         if len(stepped) == len(grads) and all(map(operator.is_, grads, arranged)):
-            self._guard = tensor_guard(grads)
-            self._guarded_addresses = addresses
-        self._gathered = Gradients(arranged, addresses, stepped)
+            self._grad_guard = LayoutGuard(grads)
+        self.gathered = Gradients(arranged, addresses, stepped)
         return True
-
-
-def _reorderable(shards: list[Tensor], program: Program) -> list[Tensor]:
-    """The parameters whose layout is checked on every step, besides their address.
-
-    A transpose that changes a parameter's shape cuts it off from its state, so among many, those
-    with state are checked only if they have two equal axes.
-    """
-    if len(shards) <= _FEW or len(program.slots) == 1:
-        return list(shards)
-    return [shard for shard in shards if len(set(shard.shape)) < shard.ndim]
 
 
 def check_grad(param: Tensor, grad: Tensor, *, takes_sparse: bool) -> None:
@@ -341,7 +319,3 @@ def check_grad(param: Tensor, grad: Tensor, *, takes_sparse: bool) -> None:
                 f"a parameter or its gradient is a {type(local(tensor)).__name__}; "
                 "it must be a plain tensor or a DTensor"
             )
-
-
-def _layout(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.dtype, tensor.shape, tensor.stride()

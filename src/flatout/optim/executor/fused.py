@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import linecache
-import struct
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from flatout.optim.compiler import kernels
 from flatout.optim.compiler.graph import Node
 from flatout.optim.compiler.program import Buffer, Program
 from flatout.optim.compiler.source import pass_source, scalar_source, writer_source
-from flatout.optim.compiler.table import Column, Columns, lanes_for
+from flatout.optim.compiler.table import Column, Columns, lanes_for, tile_setting
 from flatout.optim.executor.runner import Gradients, Operands, Scalar, fill_table
 from flatout.runtime.cache import cached
 from flatout.runtime.device import is_capturing
@@ -33,7 +32,7 @@ class FusedRunner:
         self._operands = operands
         self._device = device = operands.device
         self._columns = Columns(program)
-        self._tile = self._columns.tile
+        self._tile = tile_setting(program).on(device)
         self._blocks = sum(ceil_div(length, self._tile.block) for length in operands.lengths)
         self._given = [current.given_scalars for current in program.rounds]
         self._launches: dict[Hashable, Any] = {}
@@ -50,17 +49,17 @@ class FusedRunner:
         sums = max(len(current.sums) for current in program.rounds)
         self._partials = torch.empty(self._blocks * sums, dtype=torch.float32, device=device)
         self._collected: Tensor | None = None
-        self._grad_addresses: Sequence[int] = ()
+        self._grad_addresses = b""
         self._grad_table = self._table
         self._captured_grad_tables: set[Tensor] = set()
 
     def begin(self, grads: Gradients, hypers: Mapping[Node, Scalar]) -> bool:
         addresses, capturing = grads.addresses, is_capturing(self._device)
-        if addresses is not self._grad_addresses and addresses != self._grad_addresses:
-            packed = bytearray(struct.pack(f"{len(addresses)}q", *addresses))
-            self._grad_table = upload(torch.frombuffer(packed, dtype=torch.int64), self._device)
+        if addresses != self._grad_addresses:
+            words = torch.frombuffer(bytearray(addresses), dtype=torch.int64)
+            self._grad_table = upload(words, self._device)
             # A captured upload has not happened, so no other step may count on it.
-            self._grad_addresses = () if capturing else addresses
+            self._grad_addresses = b"" if capturing else addresses
         if capturing:  # The graph will read this table for as long as it lives.
             self._captured_grad_tables.add(self._grad_table)
         self.compute_scalars(0, hypers)
@@ -83,7 +82,12 @@ class FusedRunner:
         if key not in self._launches:
             pointed = {node for node in self._given[index] if isinstance(totals[node], Tensor)}
             source = scalar_source(
-                self._program, self._columns, index, pointed, collected=collected is not None
+                self._program,
+                self._columns,
+                self._tile,
+                index,
+                pointed,
+                collected=collected is not None,
             )
             self._launches[key] = Launch(
                 _define(source, "optimizer_scalars"),
@@ -108,7 +112,7 @@ class FusedRunner:
             lanes = lanes_for([grad_dtype, *dtypes, *(stack.dtype for stack in stacks)])
             if any(stack.data_ptr() % 16 for stack in stacks):
                 lanes = 1
-            source = pass_source(self._program, self._columns, index, grad_dtype, lanes)
+            source = pass_source(self._program, self._columns, self._tile, index, grad_dtype, lanes)
             self._launches[key] = Launch(
                 _define(source, "optimizer_pass"), (self._blocks,), num_warps=self._tile.warps
             )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
@@ -59,14 +59,15 @@ class NativeRunner:
         addresses = map(Tensor.data_ptr, (self._words, self._scalars, self._partials, self._sums))
         self._tables = struct.pack("6q", rows, blocks, *addresses)  # `struct batch` in `loops.c`.
         self._grad_column = self._words.numpy()[:, Column.GRAD]
-        self._grad_addresses: Sequence[int] = ()
+        self._grad_addresses = b""
 
     def begin(self, grads: Gradients, hypers: Mapping[Node, Scalar]) -> bool:
         overflow = self._program.trace.overflow
         if overflow is not None and hypers[overflow.args[0]]:
             return False
-        if grads.addresses is not self._grad_addresses:
-            self._grad_column[:] = self._grad_addresses = grads.addresses
+        if grads.addresses != self._grad_addresses:
+            self._grad_column[:] = memoryview(grads.addresses).cast("q")
+            self._grad_addresses = grads.addresses
         self.compute_scalars(0, hypers)
         return True
 

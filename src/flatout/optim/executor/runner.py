@@ -19,7 +19,7 @@ class Gradients(NamedTuple):
     """One step's gradients, each in its parameter's walking order."""
 
     tensors: Sequence[Tensor | None] = ()
-    addresses: Sequence[int] = ()  # The very same list for as long as they stay where they are.
+    addresses: bytes = b""  # A 64-bit word for each.
     stepped: Sequence[Tensor] = ()  # The members' tensors that have one.
 
 

@@ -24,9 +24,11 @@ class Stage:
     Attributes:
         stateful: It has state or a schedule on the host, so it cannot be undone after an overflow.
         together: It takes all of a group's tensors of one dtype and device, as one flat vector.
+        is_pure: It does no harm on unfilled buffers, so its kernels can be compiled by a rehearsal.
     """
 
     stateful = False
+    is_pure = False
     together = False
 
     def capacity(self, param: Tensor, group: dict[str, Any]) -> int:

@@ -29,6 +29,7 @@ from flatout.optim.executor.state import complete_state, strides_for
 from flatout.optim.executor.watch import States, StateTensor
 from flatout.runtime.backend import current_backend, use_kernel
 from flatout.runtime.checks import FLOATS, check_tensor
+from flatout.runtime.compiling import rehearsal
 from flatout.runtime.integers import ceil_div
 from flatout.runtime.precision import wide_dtype
 
@@ -62,6 +63,7 @@ class Stepper:
         self.plans: dict[Hashable, Plan] = {}
         self._captured: set[Plan] = set()
         self._states: States | None = None
+        self._has_stepped = False
 
     def watch(self, entries: dict[Any, Any]) -> States:
         """Make `entries` the optimizer's state."""
@@ -86,6 +88,8 @@ class Stepper:
                     sparse += updates.values()
                 plans.append(self._plan(optimizer, index, params, group, settings, dense_grad_of))
             plans += [each.plan for each in sparse]
+            if not self._has_stepped:
+                self._rehearse(plans)
             _run_plans(plans, optimizer._add_over_owners, extras)
             for each in sparse:
                 each.put_back()
@@ -95,6 +99,14 @@ class Stepper:
             plan = self._plan(optimizer, ("alone", id(param)), [param], group, group, own_grad)
             check_alone(batch.program for batch in plan.batches)  # The group may have been edited.
             _run_plans([plan], optimizer._add_over_owners, None)
+
+    def _rehearse(self, plans: Sequence[Plan]) -> None:
+        """Compile the first step's kernels side by side. In a capture, torch's ops would stay."""
+        self._has_stepped = True
+        if not self._captured:
+            with rehearsal():
+                for batch in (batch for plan in plans for batch in plan.batches):
+                    batch.rehearse()
 
     def _plan(
         self,

@@ -96,7 +96,7 @@ def orthonormalize(stack: Tensor) -> tuple[Tensor, Tensor]:
     repeats shifted Cholesky QR until each matrix is orthogonal. The device decides that: a later
     pass's kernels return at once for a matrix that is done.
     """
-    if not use_kernel(stack, tensor_cores=True):
+    if not use_kernel(stack, "matrix"):
         basis, triangle = torch.linalg.qr(stack)
         basis *= torch.where(triangle.diagonal(dim1=1, dim2=2) < 0, -1, 1)[:, None]
         return basis, basis.isfinite().all(dim=(1, 2))
@@ -129,7 +129,7 @@ def orthonormalize(stack: Tensor) -> tuple[Tensor, Tensor]:
 def invert_upper(stack: Tensor) -> Tensor:
     """The inverses of upper triangular matrices. Read only the result's upper triangle."""
     count, side, _ = stack.shape
-    if not use_kernel(stack, tensor_cores=True):
+    if not use_kernel(stack, "matrix"):
         identity = torch.eye(side, dtype=stack.dtype, device=stack.device)
         return torch.linalg.solve_triangular(stack, identity, upper=True)
     padded = _padded(stack)

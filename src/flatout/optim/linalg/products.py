@@ -12,10 +12,11 @@ from torch import Tensor
 
 from flatout.runtime.backend import use_kernel
 from flatout.runtime.cache import cached
-from flatout.runtime.device import device_facts
+from flatout.runtime.device import DeviceFacts
 from flatout.runtime.integers import ceil_div, round_up
 from flatout.runtime.launch import Launch
 from flatout.runtime.precision import wide_dtype, working_dtype
+from flatout.runtime.tuning import Setting
 
 Triangle = Literal["upper", "lower"] | None
 
@@ -26,6 +27,7 @@ _NORM_BLOCK = {"BLOCK_ROWS": 32, "BLOCK_COLUMNS": 256}
 # A Gram matrix of one tile gets a single program, so a long sum is cut into this many elements.
 _SUM_LENGTH = 4096
 _ONE_TILE = 128
+_SMALL = 1024
 
 
 class Tiling(NamedTuple):
@@ -33,6 +35,19 @@ class Tiling(NamedTuple):
     depth: int
     warps: int
     stages: int
+
+
+def _safe_tiling(card: DeviceFacts) -> Tiling:
+    """Two programs share a multiprocessor, so that one's epilogue hides behind the other's work.
+
+    Without bulk copies, four warps have too few registers for their addresses.
+    """
+    return Tiling(128, 64, warps=8, stages=3 if card.shared_memory_bytes > 128 << 10 else 2)
+
+
+_TILINGS = [Tiling(128, 64, warps, stages) for warps in (4, 8) for stages in (2, 3)]
+SMALL_TILING = Setting("matrix.small", [*_TILINGS, Tiling(64, 64, 4, 3)], _safe_tiling)
+LARGE_TILING = Setting("matrix.large", _TILINGS, _safe_tiling)
 
 
 class _Layout(NamedTuple):
@@ -82,7 +97,7 @@ def product(
     """
     count, rows, depth = left.shape
     columns = right.shape[2]
-    if not use_kernel(left, tensor_cores=True) or _is_sliver(left, columns):
+    if not use_kernel(left, "matrix") or _is_sliver(left, columns):
         result = _masked(left, triangles[0]).bmm(_masked(right, triangles[1]))
         if alpha != 1:
             result *= alpha
@@ -113,7 +128,7 @@ def product(
         addend = None if addend is None else addend.mT
     (first, first_triangle), (second, second_triangle) = operands
     split = left.dtype == torch.float32
-    tiling = _tiling(left.device)
+    tiling = (SMALL_TILING if max(rows, columns) <= _SMALL else LARGE_TILING).on(left.device)
     is_gram = first_triangle == second_triangle and first.is_set_to(second)
     if split:
         first = _split(first, first_triangle, weights, tiling)
@@ -165,7 +180,7 @@ def normalized(stack: Tensor, eps: float) -> Tensor:
 
     A matrix of zeros stays one, also if `eps` is 0.
     """
-    if not use_kernel(stack, tensor_cores=True):
+    if not use_kernel(stack, "matrix"):
         wide = stack.to(working_dtype(stack.dtype))
         tiny = torch.finfo(wide.dtype).tiny
         largest = wide.abs().amax((1, 2), keepdim=True).clamp_min(tiny)
@@ -282,16 +297,6 @@ def _descriptor(stack: Tensor, tiling: Tiling) -> Any:
     if stack.stride(2) == 1:
         return TensorDescriptor.from_tensor(stack, [1, tiling.block, tiling.depth])
     return TensorDescriptor.from_tensor(stack.mT, [1, tiling.depth, tiling.block])
-
-
-@cached
-def _tiling(device: torch.device) -> Tiling:
-    facts = device_facts(device)
-    # Two programs share a multiprocessor, so that one's epilogue hides behind the other's products.
-    stages = 3 if facts.shared_memory_bytes > 128 << 10 else 2
-    # Without bulk copies, four warps have too few registers for their addresses.
-    warps = 4 if facts.is_nvidia and facts.capability >= (9, 0) else 8
-    return Tiling(block=128, depth=64, warps=warps, stages=stages)
 
 
 @cached

@@ -12,6 +12,7 @@ from flatout.optim.executor.stages import Stack, Stage
 from flatout.runtime import private
 from flatout.runtime.backend import use_kernel
 from flatout.runtime.cache import Scratch
+from flatout.runtime.compiling import rehearsing
 from flatout.runtime.device import is_capturing
 from flatout.runtime.graphs import Replay, capture
 from flatout.runtime.precision import without_autocast
@@ -75,7 +76,7 @@ def replay(stack: Stack, function: Callable[..., object], *arguments: Any) -> No
             function(*arguments)
 
     workspace = _workspace(stack)
-    if workspace is None:
+    if workspace is None or rehearsing():
         work()
         return
     key = (workspace, _identity(arguments))
@@ -97,7 +98,7 @@ def _workspace(stack: Stack) -> _Workspace | None:
     device = stack.device
     if device.type != "cuda" or not stack.group.get("cuda_graphs") or is_capturing(device):
         return None
-    if not use_kernel(stack.params[0], tensor_cores=True):
+    if not use_kernel(stack.params[0], "matrix"):
         return None  # The reference's factorisations cannot be captured.
     stack.workspace = workspace = _workspaces(device)
     return workspace

@@ -14,6 +14,7 @@ from flatout.padding.training.logs import Sample
 from flatout.runtime.optional import require
 
 # Timings repeat to about this, so a closer call has no wrong answer.
+_NEVER_TIMING = "model, never timing"
 _TIE = 1.02
 _INDUCTOR_MARGIN = 1.1
 
@@ -46,6 +47,10 @@ class Evaluation:
     unsure: int
     policies: list[Policy]
 
+    @property
+    def regret_without_timing(self) -> float:
+        return next(each.mean_regret for each in self.policies if each.name == _NEVER_TIMING)
+
 
 def evaluate(model: Model, samples: Sequence[Sample]) -> Evaluation:
     """Where the model is unsure and would time the choices, it is credited with the best."""
@@ -62,7 +67,7 @@ def evaluate(model: Model, samples: Sequence[Sample]) -> Evaluation:
         inductor_pads = seconds["none"] > _INDUCTOR_MARGIN * seconds["all"]
         pick: dict[str, Choice] = {
             "model": best if answer.calls_for_timing(sample.gemm) else guess,
-            "model, never timing": guess,
+            _NEVER_TIMING: guess,
             "never pad": "none",
             "always pad": "all",
             "Inductor's 1.1× rule": "all" if inductor_pads else "none",

@@ -29,6 +29,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from flatout.runtime.device import DeviceFacts, device_facts
 from flatout.runtime.integers import ceil_div, round_up
 from flatout.runtime.kernel_helpers import INTERPRETING
+from flatout.runtime.tuning import Setting
 from flatout.sparse_coding.solvers.arithmetic import (
     DICTIONARY_GAIN,
     damp,
@@ -66,6 +67,16 @@ class Tiles(NamedTuple):
     num_stages: int
 
 
+# The first choice of each fits the least shared memory that a card with tensor cores has.
+_SHALLOW, _DEEP = Tiles(64, 64, 32, 4, 3), Tiles(64, 64, 64, 4, 3)
+_LARGE = [Tiles(128, 64, 64, 8, 3), Tiles(128, 128, 32, 8, 3), Tiles(128, 128, 64, 8, 3)]
+RESIDUAL = Setting("sparse_coding.residual", [_DEEP, *_LARGE, Tiles(128, 128, 64, 8, 4)])
+STEP = Setting("sparse_coding.step", [_SHALLOW, _DEEP, *_LARGE, Tiles(128, 64, 64, 8, 4)])
+SPLIT_RESIDUAL = Setting("sparse_coding.split_residual", [_SHALLOW, _DEEP, *_LARGE])
+SPLIT_STEP = Setting("sparse_coding.split_step", [_SHALLOW, _DEEP, *_LARGE])
+GRAM_STEP = Setting("sparse_coding.gram_step", [_SHALLOW, _DEEP, _LARGE[0]])
+
+
 @dataclass(frozen=True, eq=False)
 class State:
     """Everything that changes during a solve, padded to whole tiles."""
@@ -91,7 +102,7 @@ def allocate(layout: Layout, mode: Mode, rows: int, device: torch.device) -> Sta
     row_counts = range(TILE, rows + 1, TILE) if mode.anchored else [rows]
     spans = {count: _count_spans(layout, count, facts) for count in row_counts}
     partial_rows = max(count * parts if parts > 1 else 1 for count, parts in spans.items())
-    atom_tiles = atoms // step_tiles(layout, mode, facts).columns
+    atom_tiles = atoms // step_tiles(layout, mode, device).columns
     chunk = ScaledChunk.allocate(layout, rows, device)
     # fp32 partial sums cost a tenth of an iteration more, at 512 rows on an H200.
     partial_dtype = torch.float32 if mode.split else torch.float16
@@ -108,19 +119,13 @@ def allocate(layout: Layout, mode: Mode, rows: int, device: torch.device) -> Sta
     )
 
 
-def residual_tiles(mode: Mode, facts: DeviceFacts) -> Tiles:
+def residual_tiles(mode: Mode, device: torch.device) -> Tiles:
     """No choice of tiles depends on the row count, so that a new one compiles nothing."""
-    if facts.capability != (9, 0):
-        return Tiles(64, 64, 32 if mode.split else 64, 4, 3)
-    return Tiles(128, 128, 64, 8, 3 if mode.split else 4)
+    return (SPLIT_RESIDUAL if mode.split else RESIDUAL).on(device)
 
 
-def step_tiles(layout: Layout, mode: Mode, facts: DeviceFacts) -> Tiles:
-    if facts.capability != (9, 0):
-        return Tiles(64, 64, 32, 4, 3)
-    if layout.form == "gram":
-        return Tiles(64, 64, 64, 4, 3)
-    return Tiles(128, 128, 64, 8, 3) if mode.split else Tiles(128, 64, 64, 8, 4)
+def step_tiles(layout: Layout, mode: Mode, device: torch.device) -> Tiles:
+    return (GRAM_STEP if layout.form == "gram" else SPLIT_STEP if mode.split else STEP).on(device)
 
 
 def bind_iteration(operands: Operands, mode: Mode, state: State, rows: int) -> list[BoundLaunch]:
@@ -151,7 +156,7 @@ def _bind_residual(
 ) -> BoundLaunch:
     assert state.lookahead is not None
     features, atoms = operands.layout.padded_features, operands.layout.padded_atoms
-    tiles = residual_tiles(mode, facts)
+    tiles = residual_tiles(mode, state.residual.device)
     span = round_up(ceil_div(atoms, _count_spans(operands.layout, rows, facts)), tiles.depth)
     spans = ceil_div(atoms, span)
     multiply = shared_launch(residual_kernel, **_tile_options(tiles), **_overlap(facts))
@@ -179,7 +184,7 @@ def _bind_step(
     operands: Operands, mode: Mode, state: State, rows: int, facts: DeviceFacts
 ) -> BoundLaunch:
     layout = operands.layout
-    tiles = step_tiles(layout, mode, facts)
+    tiles = step_tiles(layout, mode, state.residual.device)
     launch = shared_launch(
         step_kernel, POSITIVE=mode.positive, **_tile_options(tiles), **_overlap(facts)
     )

@@ -14,6 +14,7 @@ from torch import Tensor
 from flatout.runtime.device import device_facts
 from flatout.runtime.integers import ceil_div, next_power_of_2, round_up
 from flatout.runtime.kernel_helpers import INTERPRETING
+from flatout.runtime.tuning import Setting
 from flatout.sparse_coding.problem import Precision, Problem, Solution
 from flatout.sparse_coding.solvers.arithmetic import (
     DICTIONARY_GAIN,
@@ -33,6 +34,8 @@ from flatout.sparse_coding.solvers.operands import (
 _DEPTH = 64
 _MOST_SPANS = 8
 _SMALLEST_SHARE = 1024  # Four elements for each thread.
+# With 0 this kernel is not used. The pipeline restarts often, so a deep one loses.
+PIPELINE_STAGES = Setting("sparse_coding.resident_stages", [0, 2, 3, 4])
 
 
 def can_solve(operands: Operands, precision: Precision, problem: Problem) -> bool:
@@ -43,7 +46,8 @@ def can_solve(operands: Operands, precision: Precision, problem: Problem) -> boo
     return (
         operands.layout.form == "two products"
         and (precision, problem.tol) == ("high", None)
-        and facts.capability == (9, 0)
+        and PIPELINE_STAGES.on(operands.largest.device) > 0
+        and facts.capability >= (9, 0)  # It waits for bulk copies.
         and facts.is_nvidia
         and operands.layout.padded_atoms // TILE <= most_members
     )
@@ -75,7 +79,7 @@ def solve(
         SPAN=span,
         TILE=TILE,
         DEPTH=_DEPTH,
-        STAGES=3,  # On an H200, 4 cost 1% more and 5 cost 5%: the pipeline restarts often.
+        STAGES=PIPELINE_STAGES.on(x.device),
         SHARE=max(next_power_of_2(ceil_div(TILE * features, members)), _SMALLEST_SHARE),
         POSITIVE=problem.positive,
         RIDGE=problem.l2 > 0,

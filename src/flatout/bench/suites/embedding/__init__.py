@@ -17,7 +17,7 @@ _LARGEST_DENSE_BYTES = 4 << 30
 
 
 def headline(device: torch.device, *, small: bool, quick: bool) -> Iterator[Case]:
-    yield _case(_SMALL if small else Workload(), device, compiled=not (small or quick))
+    yield step_case(_SMALL if small else Workload(), device, compiled=not (small or quick))
 
 
 def cases(
@@ -29,7 +29,7 @@ def cases(
     base = _SMALL if small else Workload()
     if reshaped:
         base = Workload(bags=base.bags)
-    case = functools.partial(_case, device=device, dense=run_baseline)
+    case = functools.partial(step_case, device=device, dense=run_baseline)
     compiled = not (small or quick)
     yield case(replace(base, **changes), compiled=compiled)
     if changes or quick:
@@ -43,7 +43,9 @@ def cases(
     yield case(replace(base, tables=4 if small else 26), compiled=compiled)
 
 
-def _case(workload: Workload, device: torch.device, *, compiled: bool, dense: bool = True) -> Case:
+def step_case(
+    workload: Workload, device: torch.device, *, compiled: bool, dense: bool = True
+) -> Case:
     def bound(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         return lambda *inputs: function(workload, Inputs(*inputs), **options)
 

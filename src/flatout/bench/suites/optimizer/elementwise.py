@@ -121,7 +121,7 @@ def _candidates(
 
 
 def _settings(scenario: Scenario) -> dict[str, Any]:
-    return _COMMON | _OWN_SETTINGS.get(scenario.optimizer, {})
+    return _COMMON | _OWN_SETTINGS.get(scenario.optimizer, {}) | {**scenario.settings}
 
 
 class _Clipped:

@@ -59,7 +59,7 @@ def survey(peers: Peers, device: torch.device, small: bool) -> Iterator[Case]:
         for shape in (
             [(2, 32, 128)] if small else [(32, 2048, 2048), (12, 768, 3072), (64, 512, 2048)]
         ):
-            yield _orthogonalize_case(shape, device)
+            yield orthogonalize_case(shape, device)
 
 
 def matrix_case(
@@ -190,7 +190,7 @@ def _iteration_flops(shape: Sequence[int]) -> int:
     return math.prod(shape[:-2]) * each
 
 
-def _orthogonalize_case(shape: Shape, device: torch.device) -> Case:
+def orthogonalize_case(shape: Shape, device: torch.device) -> Case:
     return Case(
         name=f"orthogonalize/{'x'.join(map(str, shape))} bf16",
         inputs=lambda: (torch.randn(shape, dtype=torch.bfloat16, device=device),),

@@ -68,6 +68,7 @@ class Scenario:
     dtype: torch.dtype
     options: Mapping[str, Any] = field(default_factory=dict)
     fresh_grads: bool = False
+    settings: Mapping[str, Any] = field(default_factory=dict)  # Every library gets these.
 
 
 def make_heavyball(

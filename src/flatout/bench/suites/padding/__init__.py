@@ -36,7 +36,7 @@ _TF32_TOLERANCE = 2e-3
 
 
 def headline(device: torch.device, *, small: bool, quick: bool) -> Iterator[Case]:
-    yield _eager("padded mm", _SMALL if small else _GPT2_HEAD, device)
+    yield eager_case("padded mm", _SMALL if small else _GPT2_HEAD, device)
 
 
 def cases(
@@ -52,12 +52,12 @@ def cases(
         padding.use_model(model)
     if shapes is not None:
         for gemm in dict.fromkeys(map(_in_eager_mode, read_shapes(shapes))):
-            yield _eager("listed shapes", gemm, device, every_choice=True)
+            yield eager_case("listed shapes", gemm, device, every_choice=True)
         return
 
     named = (_SMALL,) if small else _NAMED[:3] if quick else _NAMED
-    yield from (_eager("padded mm", gemm, device) for gemm in named)
-    yield from (_eager("padding decision", gemm, device) for gemm in _OVERHEAD)
+    yield from (eager_case("padded mm", gemm, device) for gemm in named)
+    yield from (eager_case("padding decision", gemm, device) for gemm in _OVERHEAD)
     if quick:
         return
     # The reference holds the matrices in float64, several times over.
@@ -67,7 +67,7 @@ def cases(
         for gemm in itertools.islice(
             filter(is_held_out, eager), min(samples, 2) if small else samples
         ):
-            yield _eager(f"held-out {group}", gemm, device, every_choice=True)
+            yield eager_case(f"held-out {group}", gemm, device, every_choice=True)
     yield from training_steps(device, small)
     yield from (_compiled(gemm, device) for gemm in named)
 
@@ -76,7 +76,7 @@ def _in_eager_mode(gemm: Gemm) -> Gemm:
     return replace(gemm, compiled=False, prepadded_a=False, prepadded_b=False, fused_trim=False)
 
 
-def _eager(group: str, gemm: Gemm, device: torch.device, every_choice: bool = False) -> Case:
+def eager_case(group: str, gemm: Gemm, device: torch.device, every_choice: bool = False) -> Case:
     ours, theirs = (padding.bmm, torch.bmm) if gemm.batch > 1 else (padding.mm, torch.mm)
     products: dict[str, Callable[..., Tensor]] = {"flatout": ours, "torch": theirs}
     if every_choice:

@@ -34,12 +34,13 @@ class Orthogonalization(MatrixStage):
 
     scaling: str | None = None
     eps_key: str | None = None
+    is_pure = True
 
     def scratch_bytes(self, param: Tensor, group: dict[str, Any]) -> int:
         _check_view(param, group)
         rows, columns = matrix_shape(param.shape, group["matrix_view"])
         short, long = sorted((rows, columns))
-        width = 2 if use_kernel(param, tensor_cores=True) else max(param.itemsize, 4)
+        width = 2 if use_kernel(param, "matrix") else max(param.itemsize, 4)
         return math.ceil(width * param.numel() * (3 + 3 * short / long))
 
     def __call__(self, stack: Stack, x: Tensor) -> Tensor:
