@@ -1,6 +1,7 @@
 """Without a GPU, kernels run in Triton's interpreter. With one, the same tests run on it."""
 
 import os
+import shutil
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from hypothesis import HealthCheck, Phase, settings
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import flatout
-from flatout.runtime import precision
+from flatout.runtime import helper, precision
 from flatout.runtime.backend import triton_installed
 from support.ahead_of_time import Compiler, cards_named
 from support.c_compiler import build_quickly
@@ -92,6 +93,17 @@ def backend(request):
     """Runs the test on both paths."""
     with flatout.backend(request.param):
         yield request.param
+
+
+@pytest.fixture(params=[False, True], ids=["in Python", "with the helper"])
+def with_helper(request, monkeypatch):
+    """Runs the test without the helper in C++, and with it."""
+    helper.request().join()
+    if not request.param:
+        monkeypatch.setattr(helper, "loaded", None)
+    elif not shutil.which("g++"):
+        pytest.skip("needs a C++ compiler")
+    return request.param
 
 
 @pytest.fixture(scope="session")

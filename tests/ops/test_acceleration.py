@@ -49,7 +49,7 @@ def test_accelerate_reaches_backward_passes(device, kernels, launches, align_cor
 
 
 def test_accelerate_keeps_no_memory_that_inductors_graphs_would_reject(device, kernels):
-    x = torch.ones(16_385, device=device)
+    x = torch.ones(65_537, device=device)
     with mock.patch.object(plan, "_workspaces", wraps=plan._workspaces) as pool:
         with ops.accelerate("scan"):
             assert x.cumsum(0)[-1] == len(x)

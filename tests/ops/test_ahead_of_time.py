@@ -33,6 +33,12 @@ def scan_a_middle_dimension_with_indices():
         ops.cummin(half(2, 257, 5000), 1)
 
 
+def differentiate_short_scans():
+    for scan, dim in ((ops.cumprod, 0), (ops.logcumsumexp, 1)):
+        totals = scan(half(100, 2048).requires_grad_(), dim)
+        totals.backward(torch.empty_like(totals))
+
+
 def reduce_odd_rows():
     ops.max(half(1023, 8193), 1)
 
@@ -97,6 +103,11 @@ def walk_strided_columns():
 def test_threads_lie_along_strided_columns(compile_ahead):
     """Otherwise each tile would cross between threads, through shared memory."""
     assert [kernel.shared_memory_bytes for kernel in compile_ahead(walk_strided_columns)] == [0, 0]
+
+
+def test_short_scans_have_a_kernel_for_their_gradients(compile_ahead):
+    kernels = [x for x in compile_ahead(differentiate_short_scans) if x.name == "gradient_kernel"]
+    assert [kernel.spilled_bytes for kernel in kernels] == [0, 0]
 
 
 def test_a_tile_that_is_one_element_long_compiles(compile_ahead):

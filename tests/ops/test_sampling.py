@@ -102,8 +102,9 @@ def test_wild_coordinates_spoil_nothing(device, mode, padding):
     actual = gradients(sample, image, grid)
     expected = {"zeros": [0, 0, 0, 0, 5], "border": [4, 4, 6, 6, 5], "reflection": [4, 4, 4, 4, 5]}
     assert actual[0][0, 0, 0].tolist() == expected[padding]
-    with flatout.backend("reference"):
-        torch.testing.assert_close(actual, gradients(sample, image, grid))
+    for other in ("reference", "auto"):  # The second hands small images to torch.
+        with flatout.backend(other):
+            torch.testing.assert_close(actual, gradients(sample, image, grid))
 
 
 @pytest.mark.quick

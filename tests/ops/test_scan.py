@@ -192,6 +192,34 @@ def test_gradients_match_float64(device, name, dtype):
     assert relative_error(actual, expected) < 4 * torch.finfo(dtype).eps
 
 
+@pytest.mark.parametrize("shape", [(), (40, 3), (2049, 2)])
+@pytest.mark.parametrize("name", ["cumprod", "logcumsumexp"])
+def test_gradients_in_one_launch_and_past_it(device, launches, name, shape):
+    x = torch.randn(shape[::-1], device=device).div(16).add(1).t()
+    _, actual = gradients(lambda x: getattr(ops, name)(x, 0), x)
+    _, expected = gradients(lambda x: getattr(torch, name)(x, 0), widened(x))
+    assert relative_error(actual, expected) < 1e-5
+    assert ("gradient_kernel" in launches) == (shape != (2049, 2))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", SCANS)
+def test_small_calls_with_gradients_neither_sync_nor_sum_in_half(device, name, dtype):
+    x = torch.rand(200, 3, device=device).div(64).add(1).to(dtype)
+    expected = gradients(lambda x: getattr(torch, name)(x, 0), widened(x))
+    with flatout.backend("auto"):
+        for _ in range(2):
+            actual = gradients(lambda x: getattr(ops, name)(x, 0), x)
+            assert relative_error(actual[1], expected[1]) < max(4 * torch.finfo(dtype).eps, 1e-5)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            result = getattr(ops, name)(x.requires_grad_(), 0)
+            (result[0] if isinstance(result, tuple) else result).sum().backward()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+
 def gradient_of_part(scan, values, part, device, **options):
     x = torch.tensor(values, device=device, requires_grad=True)
     return torch.autograd.grad(scan(x, 0)[part].sum(), x, **options)[0].detach().cpu()

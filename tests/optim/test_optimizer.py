@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from flatout import optim
-from flatout.runtime import faults, layouts
+from flatout.runtime import faults
 from support.accuracy import relative_error
 from support.launches import counted_launches
 from support.optim_contract import (
@@ -102,7 +102,7 @@ CHANGES = {
 
 @pytest.mark.quick
 @pytest.mark.parametrize("change", CHANGES)
-def test_changes_between_steps_are_honoured_as_torch_honours_them(change, device):
+def test_changes_between_steps_are_honoured_as_torch_honours_them(change, device, with_helper):
     results = []
     for library in (optim, torch.optim):
         params = make_params(SHAPES, device)
@@ -127,19 +127,30 @@ def test_a_transposed_parameter_is_noticed_though_its_gradient_stays(others, dev
 
 
 @pytest.mark.parametrize("others", [1, 130])
-@pytest.mark.parametrize("with_helper", [False, True])
-def test_other_strides_at_the_same_address_are_noticed(others, with_helper, device, monkeypatch):
-    monkeypatch.setattr(layouts, "_MANY", 1 if with_helper else 1000)
+def test_other_strides_at_the_same_address_are_noticed(others, with_helper, device):
     results = []
     for library in (optim, torch.optim):
         params = make_params([(2,)] * others + [(3, 4)], device)
         optimizer = library.AdamW(params, lr=0.1, foreach=False)
         train(optimizer, params, 1)
-        layouts.wait_for_helper()
         optimizer.step()
         params[-1].data = params[-1].data.view(4, 3).t()
         optimizer.step()
         results.append(joined(params[-1:]))
+    assert relative_error(*results) < 1e-6
+
+
+def test_fresh_gradients_of_any_kind_are_followed(device, kernels, with_helper):
+    kinds = [torch.clone] * 3 + [lambda x: x.t().contiguous().t(), torch.clone, lambda x: None] * 2
+    results = []
+    for library in (optim, torch.optim):
+        params = make_params([(3, 4)] * 2, device)
+        optimizer = library.AdamW(params, lr=0.1, foreach=False)
+        for step, kind in enumerate(kinds):
+            give_grads(params, step)
+            params[1].grad = kind(params[1].grad)
+            optimizer.step()
+        results.append(joined(params))
     assert relative_error(*results) < 1e-6
 
 

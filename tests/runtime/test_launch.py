@@ -47,7 +47,7 @@ def test_one_launch_serves_every_dtype_alignment_and_length(device):
             assert not target[length:].any()
 
 
-def test_a_planned_launch_follows_addresses_and_alignment(device):
+def test_a_planned_launch_follows_addresses_and_alignment(device, with_helper):
     launch = Launch(scale_kernel, (1,), length=1024)
     storage = torch.randn(1100, device=device)
     for start, factor in [(0, 2.0), (4, 3.0), (1, 4.0), (8, 5.0)]:

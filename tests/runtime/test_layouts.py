@@ -1,11 +1,11 @@
 import array
-import shutil
 
 import pytest
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
 
-from flatout.runtime import layouts
-from flatout.runtime.layouts import LayoutGuard
+from flatout.runtime import helper
+from flatout.runtime.layouts import LayoutGuard, are_same, increment_versions
 
 CHANGES = {
     "shape": lambda x: x.view(8, 2),
@@ -16,23 +16,17 @@ CHANGES = {
     "negated": torch._neg_view,
     "device": lambda x: x.to("meta"),
     "sparse": lambda x: x.to_sparse(),
-    "subclass": lambda x: x.as_subclass(type("Other", (torch.Tensor,), {})),
+    "subclass": lambda x: TwoTensor(x, x.clone()),
     "absent": lambda x: None,
 }
 
 
-@pytest.fixture(params=["torch's guards", "helper"])
-def guard_for(request, monkeypatch):
-    with_helper = request.param == "helper"
-    if with_helper and not shutil.which("g++"):
-        pytest.skip("needs a C++ compiler")
-    monkeypatch.setattr(layouts, "_MANY", 1 if with_helper else 1000)
-
+@pytest.fixture
+def guard_for(with_helper):
     def make(tensors):
         guard = LayoutGuard(tensors)
-        layouts.wait_for_helper()
         guard.addresses(tensors)
-        assert (guard._survey is not None) == with_helper
+        assert bool(guard._layouts) == with_helper
         return guard
 
     return make
@@ -65,14 +59,33 @@ def test_freed_memory_shows(guard_for, device):
     assert guard.addresses(tensors) != before
 
 
-def test_all_works_if_the_helper_cannot_be_built(monkeypatch, tmp_path, device):
+def test_the_helper_reads_gradients_where_they_are(guard_for, with_helper, device):
+    params, grads = some_tensors(device), some_tensors(device)
+    guard = guard_for(some_tensors(device))
+    assert guard.addresses_of_grads(params) is None
+    for param, grad in zip(params, grads, strict=True):
+        param.grad = grad
+    assert guard.addresses_of_grads(params) == (guard.addresses(grads) if with_helper else None)
+    params[3].grad = grads[3].t()
+    assert guard.addresses_of_grads(params) is None
+
+
+def test_identity_and_versions(with_helper, device):
+    tensors = some_tensors(device)
+    assert are_same([*tensors], tensors)
+    assert are_same(tuple(tensors), tensors)
+    assert not are_same(tensors[:3], tensors)
+    assert not are_same([*tensors[:3], tensors[3].detach()], tensors)
+    with torch.inference_mode():
+        untracked = torch.zeros(1)
+    increment_versions([*tensors, untracked, tensors[3].t()])
+    assert [x._version for x in tensors] == [1, 1, 1, 2]
+
+
+def test_a_helper_that_cannot_be_built_is_done_without(monkeypatch, tmp_path):
     monkeypatch.setenv("CC", "false")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(layouts, "_MANY", 1)
-    helper = layouts._helper.__wrapped__()
-    assert isinstance(helper.exception(), RuntimeError)
-    monkeypatch.setattr(layouts, "_helper", lambda: helper)
-    tensors = some_tensors(device)
-    guard = LayoutGuard(tensors)
-    assert guard.addresses(tensors) == guard.addresses(tensors) is not None
-    assert guard.addresses(tensors[::-1]) is None
+    helper.wait()
+    monkeypatch.setattr(helper, "loaded", None)
+    helper.request.__wrapped__().join()
+    assert helper.loaded is None

@@ -40,7 +40,7 @@ def pose_as(monkeypatch, tmp_path):
 
 def test_a_card_gets_a_siblings_table_or_else_the_safe_rule(pose_as):
     pose_as(replace(CARDS[90], name="NVIDIA H100 PCIe", multiprocessors=114))
-    assert (STEP.on(GPU), PIPELINE_STAGES.on(GPU)) == (Tiles(128, 64, 64, 8, 4), 3)
+    assert (STEP.on(GPU), PIPELINE_STAGES.on(GPU)) == (Tiles(128, 64, 64, 8, 4), 4)
     for card in (CARDS[80], CARDS[120], replace(CARDS["gfx942"], capability=(9, 0))):
         pose_as(card)
         assert (STEP.on(GPU), PIPELINE_STAGES.on(GPU)) == (Tiles(64, 64, 32, 4, 3), 0)

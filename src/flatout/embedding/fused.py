@@ -23,6 +23,7 @@ from flatout.runtime.backend import use_kernel
 from flatout.runtime.cache import Scratch, cached
 from flatout.runtime.collectives import Ranks
 from flatout.runtime.device import stream_id
+from flatout.runtime.layouts import increment_versions
 from flatout.runtime.precision import working_dtype
 from flatout.runtime.private import (
     call_after_backward,
@@ -301,7 +302,7 @@ class PendingStep:
             flat = torch.cat([part.flatten() for part in self._all_gradients(cores, step.status)])
             sizes = tuple(core.numel() for core in cores)
             plan_for_gradients(sizes, self._device).step(flat, trained, state, step)
-        torch.autograd.graph.increment_version(targets)
+        increment_versions(targets)
 
     def _step_cache(self, rule: Rule, weight: Tensor, state: Sequence[Tensor], step: Step) -> None:
         gradient = self._gradients[len(self.cores)]
@@ -309,7 +310,7 @@ class PendingStep:
             from flatout.embedding.kernels.rows import step_rows
 
             step_rows(weight, gradient, state, step)
-            torch.autograd.graph.increment_version([weight, *state])
+            increment_versions([weight, *state])
         else:
             apply_rule(rule, weight.detach(), gradient, state, step)
 

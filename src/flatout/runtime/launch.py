@@ -1,13 +1,16 @@
 """Kernel launches that skip Triton's per-call argument binding."""
 
 import contextlib
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+import ctypes
+import functools
+import struct
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from flatout.runtime import private
+from flatout.runtime import helper, private
 from flatout.runtime.backend import interpreting
 from flatout.runtime.compiling import compile_kernel, rehearsing
 from flatout.runtime.device import device_facts
@@ -16,6 +19,9 @@ from flatout.runtime.native import what_triton_lacks
 Grid = tuple[int, ...]
 _IS_AMD = torch.version.hip is not None
 _TYPE_CODES = {"i32": "i", "i64": "l", "fp32": "f", "fp64": "d"}
+_WORDS = {"O": "Q", "i": "q", "l": "q", "f": "f4x", "d": "d"}  # For `struct`, by type code.
+# Takes tensors, values and a count of programs. Returns False if Triton must make the launch.
+_Direct = Callable[[Sequence[Any], tuple[Any, ...], int], bool]
 # A compiled kernel, its launcher, its handle, and the arguments before and after a call's own.
 # Triton unloads a kernel that is collected, so a handle is never kept without its kernel.
 _Loaded = tuple[Any, Any, int, tuple[Any, ...], tuple[Any, ...]]
@@ -35,7 +41,7 @@ class Launch:
     Build launches in a `cached` function of whatever the keywords come from.
     """
 
-    __slots__ = ("_aligned", "_compiled", "_fixed", "_grid", "_interpreted", "_kernel")
+    __slots__ = ("_compiled", "_direct", "_fixed", "_grid", "_interpreted", "_kernel")
 
     def __init__(self, kernel: Any, grid: Grid = (1,), /, **fixed: Any) -> None:
         self._kernel = kernel
@@ -44,7 +50,7 @@ class Launch:
         self._fixed = {"enable_fp_fusion": True, **fixed}
         self._interpreted = interpreting()
         self._compiled: dict[Hashable, _Loaded] = {}
-        self._aligned: tuple[Any, ...] | None = None
+        self._direct: _Direct | Literal[False] | None = None
 
     def __call__(self, *arguments: Any, grid: Grid | None = None) -> None:
         """Run on the current stream. `grid` replaces the fixed one for this call."""
@@ -81,26 +87,11 @@ class Launch:
         """
         if programs is None:
             programs = self._grid[0]
-        addresses: tuple[int, ...] = ()
-        bits = 0
-        for tensor in tensors:
-            if tensor is not None:
-                address = tensor.data_ptr()
-                addresses += (address,)
-                bits |= address
-        if not (bits & 15 or self._interpreted or rehearsing()):
-            if self._aligned is None:
-                with torch.cuda.device(tensors[0].device):
-                    self._aligned = self._bind(tensors, values)
-            if self._aligned:
-                device, is_only_device, launch, function, warps, shared, codes, fixed = (
-                    self._aligned
-                )
-                if is_only_device or device == torch.cuda.current_device():
-                    stream = private.raw_stream(device)
-                    parameters = addresses + values + fixed
-                    launch(function, programs, 1, 1, warps, shared, codes, parameters, stream)
-                    return
+        if not (self._interpreted or rehearsing()):
+            if self._direct is None:
+                self._bind(tensors, values)
+            if self._direct and self._direct(tensors, values, programs):
+                return
         self(*tensors, *values, grid=(programs,))
 
     def compile(self, *arguments: Any) -> Any:
@@ -123,42 +114,86 @@ class Launch:
         with numpy.errstate(all="ignore"):  # A GPU makes its NaNs and infinities in silence.
             self._kernel[axes](*arguments, **self._fixed)
 
-    def _bind(self, tensors: Sequence[Any], values: tuple[Any, ...]) -> tuple[Any, ...]:
-        """What Inductor's C++ launcher needs, which takes 4 µs where Triton's takes 6 or 7.
+    def _bind(self, tensors: Sequence[Any], values: tuple[Any, ...]) -> None:
+        """Find out, from a call with aligned tensors, whether Triton's launcher can be spared."""
+        present = [tensor for tensor in tensors if tensor is not None]
+        if any(tensor.data_ptr() & 15 for tensor in present):
+            return
+        arguments, device = (*tensors, *values), tensors[0].device
+        with torch.cuda.device(device):
+            kernel = self.compile(*arguments)
+            types, settings = private.kernel_interface(kernel)
+            parameters = list(_parameters(types, (*arguments, *self._trailing(arguments))))
+            scratch = [size for name, size in settings.items() if name.endswith("scratch_size")]
+            parameters += [("O", None)] * len(scratch)  # Triton appends a pointer for each.
+            given = len(present) + len(values)
+            is_plain = (
+                not _IS_AMD
+                and private.inductor_launcher() is not None
+                and not any(scratch)
+                and not (settings.get("launch_pdl") or settings.get("launch_cooperative_grid"))
+                and settings["num_ctas"] == 1
+                and settings["shared"] <= device_facts(device).shared_memory_bytes
+                and all(code for code, _ in parameters)
+                and not any(isinstance(value, Tensor) for _, value in parameters[given:])
+                and all(kind in _TYPE_CODES for kind in types[len(tensors) : len(arguments)])
+            )
+            index = tensors[0].get_device()
+            self._direct = is_plain and _direct_launcher(kernel, index, settings, parameters, given)
 
-        The result is empty for a kernel that it cannot launch.
-        """
-        arguments, device = (*tensors, *values), tensors[0].get_device()
-        kernel, trailing = self.compile(*arguments), self._trailing(arguments)
-        types, settings = private.kernel_interface(kernel)
-        parameters = list(_parameters(types, (*arguments, *trailing)))
-        given = sum(tensor is not None for tensor in tensors) + len(values)
-        scratch_sizes = [size for name, size in settings.items() if name.endswith("scratch_size")]
-        parameters += [("O", None)] * len(scratch_sizes)  # Triton appends a pointer for each.
-        is_plain = (
-            not _IS_AMD
-            and private.inductor_launcher() is not None
-            and not any(scratch_sizes)
-            and not (settings.get("launch_pdl") or settings.get("launch_cooperative_grid"))
-            and settings["num_ctas"] == 1
-            and settings["shared"] <= device_facts(tensors[0].device).shared_memory_bytes
-            and all(code for code, _ in parameters)
-            and all(kind in _TYPE_CODES for kind in types[len(tensors) : len(arguments)])
-        )
-        if not is_plain:
-            return ()
-        if (kernel.hash, device) not in _handles:
-            _handles[kernel.hash, device] = private.load_binary(kernel, device)
-        return (
-            device,
-            torch.cuda.device_count() == 1,
-            private.inductor_launcher(),
-            _handles[kernel.hash, device],
-            settings["num_warps"],
-            settings["shared"],
-            "".join(code for code, _ in parameters),
-            tuple(value for _, value in parameters[given:]),
-        )
+
+def _direct_launcher(
+    kernel: Any,
+    device: int,
+    settings: dict[str, Any],
+    parameters: list[tuple[str, Any]],
+    given: int,
+) -> _Direct:
+    """Launches through the helper, or else through Inductor's launcher: both are in C++."""
+    if (kernel.hash, device) not in _handles:
+        _handles[kernel.hash, device] = private.load_binary(kernel, device)
+    function, warps, shared = (
+        _handles[kernel.hash, device],
+        settings["num_warps"],
+        settings["shared"],
+    )
+    codes = "".join(code for code, _ in parameters)
+    fixed = tuple(value for _, value in parameters[given:])
+    is_only_device = torch.cuda.device_count() == 1
+    inductor_launcher: Any = private.inductor_launcher()
+    raw_stream = private.raw_stream
+
+    # As `struct Kernel` in `helper.cpp`.
+    packed = struct.pack("6Q", _driver_launcher(), function, 32 * warps, shared, given, len(codes))
+    packed += bytes(8 * given)
+    for code, value in parameters[given:]:
+        packed += bytes(8) if value is None else struct.pack(_WORDS[code], value)
+    packed += codes.encode()
+    helper.request()
+
+    def launch(tensors: Sequence[Any], values: tuple[Any, ...], programs: int) -> bool:
+        if not (is_only_device or device == torch.cuda.current_device()):
+            return False
+        stream, native = raw_stream(device), helper.loaded
+        if native and native.launch(packed, tensors, values, programs, stream):
+            return True
+        addresses: tuple[int, ...] = ()
+        for tensor in tensors:
+            if tensor is not None:
+                addresses += (address := tensor.data_ptr(),)
+                if address & 15:
+                    return False
+        words = addresses + values + fixed
+        inductor_launcher(function, programs, 1, 1, warps, shared, codes, words, stream)
+        return True
+
+    return launch
+
+
+@functools.cache
+def _driver_launcher() -> int:
+    """The address of `cuLaunchKernel`."""
+    return ctypes.cast(ctypes.CDLL("libcuda.so.1").cuLaunchKernel, ctypes.c_void_p).value or 0
 
 
 @contextlib.contextmanager

@@ -13,7 +13,6 @@ import sys
 import sysconfig
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from importlib import resources
 from pathlib import Path
 
@@ -41,30 +40,21 @@ def build(source: str) -> ctypes.CDLL:
         return ctypes.CDLL(str(library))
 
 
-def build_against_torch(source: str) -> Future[ctypes.PyDLL]:
-    """C++ `source` that includes torch's headers and Python's, built in the background and loaded.
+def build_against_torch(source: str) -> ctypes.PyDLL:
+    """C++ `source` that includes torch's headers and Python's, loaded.
 
     That takes two seconds, so the library is kept in Triton's cache, as its launchers are.
     """
-    import triton  # noqa: F401  Two threads must not race to import it.
-
     root = Path(torch.__file__).parent
     flags = ["-O2", "-std=c++20", "-DNDEBUG", f"-I{root}/include", f"-I{_python_headers()}"]
     flags += ["-x", "c++", "-", f"-L{root}/lib", "-lc10", "-lstdc++"]
     builds = (torch.__version__, torch.version.git_version, sys.version, platform.libc_ver())
     key = hashlib.sha256(repr((source, flags, builds, platform.machine())).encode()).hexdigest()
-
-    def load() -> ctypes.PyDLL:
-        cache = triton_cache(key)
-        if (path := cache.get_file("helper.so")) is None:
-            with _built(source, flags) as library:
-                path = cache.put(library.read_bytes(), "helper.so")
-        return ctypes.PyDLL(path)
-
-    background = ThreadPoolExecutor(1)
-    loading = background.submit(load)
-    background.shutdown(wait=False)
-    return loading
+    cache = triton_cache(key)
+    if (path := cache.get_file("helper.so")) is None:
+        with _built(source, flags) as library:
+            path = cache.put(library.read_bytes(), "helper.so")
+    return ctypes.PyDLL(path)
 
 
 @contextlib.contextmanager

@@ -23,9 +23,9 @@ from flatout.bench.runner.checking import (
     snapshot,
     tensors_in,
 )
+from flatout.runtime import helper
 from flatout.runtime.checks import check_integer, check_number
 from flatout.runtime.device import synchronize
-from flatout.runtime.layouts import wait_for_helper
 from flatout.runtime.timing import DeviceTimer, call_time, evict_cache, hold_stream, unstalled_time
 
 Timer = Callable[[], float | None]
@@ -102,7 +102,7 @@ class Trial:
     def make_timers(self, sampling: Sampling) -> dict[Clock, Timer]:
         """Warm up, and make a timer for each clock that can be read. They may hold CUDA graphs."""
         work, device = self._work, self._device
-        wait_for_helper()
+        helper.wait()
         rough = call_time(work, device)
         warmup = _calls_in(0.01, rough) - 1 if sampling.warmup is None else sampling.warmup
         if warmup:

@@ -20,7 +20,7 @@ from flatout.ops.routing import (
     recall,
     remember,
 )
-from flatout.runtime.backend import use_kernel
+from flatout.runtime.backend import interpreting, use_kernel
 from flatout.runtime.cache import cached
 from flatout.runtime.device import synchronize
 from flatout.runtime.dispatch import is_ordinary
@@ -28,7 +28,7 @@ from flatout.runtime.faults import raise_pending_fault
 from flatout.runtime.private import apply_without_functorch
 
 if TYPE_CHECKING:
-    from flatout.ops.indexing.plan import GatherPlan
+    from flatout.ops.indexing.plan import GatherPlan, WrapPlan
 
 _INDEX_DTYPES = (torch.int64, torch.int32)
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -198,17 +198,34 @@ class _Gather(torch.autograd.Function):
         ctx: Any, source: Tensor, dims: list[int], validate: bool, *indices: Tensor
     ) -> Tensor:
         ctx.shape, ctx.dims = source.shape, dims
+        ctx.has_kernels = not is_compiling() and use_kernel(_as_words(source))
         ctx.save_for_backward(*indices)
         return (_gather_op if is_compiling() else _gather)(source, dims, list(indices), validate)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         indices = ctx.saved_tensors
-        source_grad = reference.gather_backward(grad, ctx.shape, ctx.dims, indices)
+        wrap = _wrap if ctx.has_kernels else reference.wrap
+        wrapped = [wrap(each, ctx.shape[dim]) for dim, each in zip(ctx.dims, indices, strict=True)]
+        source_grad = reference.gather_backward(grad, ctx.shape, ctx.dims, wrapped)
         return source_grad, None, None, *[None] * len(indices)
 
 
 _apply_gather = apply_without_functorch(_Gather)
+
+
+def _wrap(indices: Tensor, size: int) -> Tensor:
+    """`reference.wrap`, in one launch."""
+    if not (indices.numel() and is_ordinary(indices) and (indices.is_cuda or interpreting())):
+        return reference.wrap(indices, size)
+    return _wrap_plan(describe(indices), size)(indices)
+
+
+@cached
+def _wrap_plan(indices: Description, size: int) -> "WrapPlan":
+    from flatout.ops.indexing.plan import WrapPlan
+
+    return WrapPlan(Layout(*indices), size)
 
 
 def _gather_rows(source: Tensor, indices: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The kernel behind `x[indices]`: a copy of rows whose starts are looked up."""
+"""The kernels behind `x[indices]`: a copy of rows whose starts are looked up."""
 
 import triton
 import triton.language as tl
@@ -63,3 +63,20 @@ def gather_kernel(
     values = load(pointers, found & in_columns, FASTEST=1, OTHER=NAN)
     at = offsets(rows, row, 1) + offsets(columns, column, 1)
     store(target_ptr + at, values, in_rows & in_columns, FASTEST=1)
+
+
+@triton.jit(do_not_specialize=["count", "size"])
+def wrap_kernel(
+    indices_ptr: tl.tensor,
+    target_ptr: tl.tensor,
+    count: tl.int64,
+    size: tl.int64,
+    BLOCK: tl.constexpr,
+) -> None:
+    """As `reference.wrap`."""
+    place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    index = tl.load(indices_ptr + place, place < count, other=0).to(tl.int64)
+    index = tl.where(index < 0, index + size, index)
+    tl.store(
+        target_ptr + place, tl.where((index < 0) | (index >= size), size, index), place < count
+    )

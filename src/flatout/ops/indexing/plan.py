@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from flatout.ops.indexing.kernels import gather_kernel
+from flatout.ops.indexing.kernels import gather_kernel, wrap_kernel
 from flatout.ops.indexing.reference import check_extremes, check_values
 from flatout.ops.layout import (
     Dim,
@@ -26,6 +26,7 @@ from flatout.runtime.launch import Launch
 from flatout.runtime.tuning import Setting
 
 _FAULT = "ops.index got the index {index} for dimension {dim}, whose size is {bound}"
+_WRAPPED_BLOCK = 512
 TILE_BYTES = Setting("index.tile_bytes", [8192, 4096, 16384])
 
 
@@ -151,6 +152,22 @@ class GatherPlan:
                 pageable = index.clone() if index.is_pinned() else index
                 index = pageable.contiguous().to(device, non_blocking=True)
             yield index
+
+
+class WrapPlan:
+    """Makes indices into a dimension of `size` safe to scatter by."""
+
+    def __init__(self, indices: Layout, size: int) -> None:
+        self._allocate = dense(indices.shape, torch.int64, indices.device).allocator()
+        programs = ceil_div(indices.numel, _WRAPPED_BLOCK)
+        self._launch = Launch(
+            wrap_kernel, (programs,), count=indices.numel, size=size, BLOCK=_WRAPPED_BLOCK
+        )
+
+    def __call__(self, indices: Tensor) -> Tensor:
+        wrapped = self._allocate()
+        self._launch.run((indices.contiguous(), wrapped))
+        return wrapped
 
 
 def is_on_host(index: Layout) -> bool:

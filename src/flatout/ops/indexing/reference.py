@@ -7,6 +7,8 @@ from torch import Tensor
 
 from flatout.runtime.device import is_capturing
 
+_embedding_backward = torch.ops.aten.embedding_dense_backward.default
+
 
 def gather(source: Tensor, dims: list[int], indices: list[Tensor]) -> Tensor:
     if not is_capturing(source.device):
@@ -15,23 +17,24 @@ def gather(source: Tensor, dims: list[int], indices: list[Tensor]) -> Tensor:
     return torch.ops.aten.index(source, spread(dims, indices))
 
 
+def wrap(indices: Tensor, size: int) -> Tensor:
+    """Indices counted from the front, with `size` in place of a bad one."""
+    clamped = indices.clamp(-size, size - 1)
+    return torch.where(clamped == indices, clamped % max(size, 1), size)
+
+
 def gather_backward(
-    grad: Tensor, shape: Sequence[int], dims: list[int], indices: Sequence[Tensor]
+    grad: Tensor, shape: Sequence[int], dims: list[int], wrapped: list[Tensor]
 ) -> Tensor:
     """torch's scatter would kill the context on a bad index, so those go to an extra slot."""
-    padded, targets = list(shape), []
-    for dim, each in zip(dims, indices, strict=True):
-        size = shape[dim]
-        padded[dim] += 1
-        clamped = each.clamp(-size, size - 1)
-        targets.append(torch.where(clamped == each, clamped % max(size, 1), size))
     if dims == [0] and len(shape) > 1 and grad.is_floating_point() and grad.numel():
         # For a few thousand indices this is one launch, where `index_put_` makes a dozen.
-        rows = grad.reshape(targets[0].numel(), -1)
-        flat = targets[0].to(grad.device).flatten()
-        sums = torch.ops.aten.embedding_dense_backward(rows, flat, padded[0], -1, False)
-        return sums[: shape[0]].view(shape)
-    sums = torch.ops.aten.index_put_(grad.new_zeros(padded), spread(dims, targets), grad, True)
+        rows = grad if len(shape) == 2 else grad.flatten(wrapped[0].ndim)
+        ids = wrapped[0] if wrapped[0].device == grad.device else wrapped[0].to(grad.device)
+        sums = _embedding_backward(rows, ids, shape[0] + 1, -1, False)[:-1]
+        return sums if len(shape) == 2 else sums.view(shape)
+    padded = [size + (dim in dims) for dim, size in enumerate(shape)]
+    sums = torch.ops.aten.index_put_(grad.new_zeros(padded), spread(dims, wrapped), grad, True)
     return sums[tuple(slice(size) for size in shape)]
 
 

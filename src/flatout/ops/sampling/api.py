@@ -1,5 +1,6 @@
 """The public `grid_sample`, with its autograd and `torch.compile` support."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,7 +19,7 @@ from flatout.ops.routing import (
 )
 from flatout.ops.sampling import reference
 from flatout.ops.sampling.reference import MODES, PADDINGS, Options
-from flatout.runtime.backend import use_kernel
+from flatout.runtime.backend import current_backend, use_kernel
 from flatout.runtime.cache import cached
 from flatout.runtime.checks import FLOATS, check_choice
 from flatout.runtime.dispatch import is_ordinary
@@ -27,6 +28,8 @@ from flatout.runtime.private import apply_without_functorch, is_autocasting
 
 if TYPE_CHECKING:
     from flatout.ops.sampling.plan import SampleBackwardPlan, SamplePlan
+
+_MOST_FOR_EAGER = 2**19
 
 
 def grid_sample(
@@ -80,12 +83,32 @@ def grid_sample(
             if _is_covered(describe(input), describe(grid)):
                 return reference.sample(input, grid, options)
         elif (input.requires_grad or grid.requires_grad) and torch.is_grad_enabled():
-            return remember(
-                options, lambda *tensors: _apply_sample(*tensors, *options), input, grid
-            )
+            return remember(options, _differentiable(input, grid, options), input, grid)
         else:
             return remember(options, plan, input, grid)
     return fall_back(torch.nn.functional.grid_sample, input, grid, *options)
+
+
+def _differentiable(image: Tensor, grid: Tensor, options: Options) -> Callable[..., Tensor]:
+    """A backward pass in Python costs more than small images do, so torch gets those that it can.
+
+    On CUDA and with zeros around the image, it treats wild coordinates as the kernels do.
+    """
+    samples = image.shape[1] * grid.numel() // 2
+    suits_eager = (
+        max(image.numel(), samples) <= _MOST_FOR_EAGER
+        and (image.dtype, options[1], current_backend()) == (torch.float32, "zeros", "auto")
+        and options[0] != "bicubic"
+    )
+    numbers = reference.numbered(options)
+
+    def sample(image: Tensor, grid: Tensor) -> Tensor:
+        # In deterministic mode torch refuses even the grid's gradient.
+        if suits_eager and not torch.are_deterministic_algorithms_enabled():
+            return torch.grid_sampler_2d(image, grid, *numbers)
+        return _apply_sample(image, grid, *options)
+
+    return sample
 
 
 def _autocast(image: Tensor, grid: Tensor) -> tuple[Tensor, Tensor]:

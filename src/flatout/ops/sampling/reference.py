@@ -14,7 +14,7 @@ Options = tuple[str, str, bool]  # mode, padding_mode and align_corners
 
 
 def sample(image: Tensor, grid: Tensor, options: Options) -> Tensor:
-    samples = torch.grid_sampler_2d(_widened(image), _finite(grid, options), *_numbered(options))
+    samples = torch.grid_sampler_2d(_widened(image), _finite(grid, options), *numbered(options))
     return samples if samples.dtype is image.dtype else samples.to(image.dtype)
 
 
@@ -22,7 +22,7 @@ def sample_backward(
     grad: Tensor, image: Tensor, grid: Tensor, options: Options
 ) -> tuple[Tensor, Tensor]:
     image_grad, grid_grad = torch.ops.aten.grid_sampler_2d_backward(
-        _widened(grad), _widened(image), _finite(grid, options), *_numbered(options), [True, True]
+        _widened(grad), _widened(image), _finite(grid, options), *numbered(options), [True, True]
     )
     grid_grad = torch.where(_widened(grid).abs() < FAR, grid_grad, 0)
     return image_grad.to(image.dtype).contiguous(), grid_grad.to(grid.dtype).contiguous()
@@ -43,5 +43,5 @@ def _finite(grid: Tensor, options: Options) -> Tensor:
     return torch.where(grid.abs() < FAR, grid, stand_in)
 
 
-def _numbered(options: Options) -> tuple[int, int, bool]:
+def numbered(options: Options) -> tuple[int, int, bool]:
     return MODES.index(options[0]), PADDINGS.index(options[1]), options[2]

@@ -26,13 +26,14 @@ from flatout.ops.scan import reference
 from flatout.ops.scan.reference import WITH_INDICES
 from flatout.runtime.backend import current_backend, use_kernel
 from flatout.runtime.cache import cached
-from flatout.runtime.checks import wrap_dim
+from flatout.runtime.checks import KERNEL_FLOATS, wrap_dim
 from flatout.runtime.dispatch import is_ordinary
 from flatout.runtime.faults import raise_pending_fault
 from flatout.runtime.precision import working_dtype
 from flatout.runtime.private import apply_without_functorch
 
 if TYPE_CHECKING:
+    from flatout.ops.scan.gradients import GradientPlan
     from flatout.ops.scan.plan import ScanPlan
 
 Pair = tuple[Tensor, Tensor]
@@ -40,8 +41,8 @@ _EAGER = {
     name: getattr(torch, name) for name in ("cumsum", "cumprod", "logcumsumexp", *WITH_INDICES)
 }
 _PAIR_TYPES = {name: getattr(torch.return_types, name) for name in WITH_INDICES}
-# Within these, eager takes the card less than 50 µs.
-_MOST_FOR_EAGER, _LONGEST_ROW, _LONGEST_COLUMN = 2**18, 16384, 256
+# Within these, eager takes the card less than 50 µs, and sums a row in one fixed order.
+_MOST_FOR_EAGER, _LONGEST_ROW, _LONGEST_COLUMN = 2**18, 2048, 256
 
 
 def cumsum(
@@ -161,15 +162,27 @@ def _scan(name: str, input: Tensor, dim: int, dtype: torch.dtype | None, out: An
 def _differentiable(
     name: str, like: Tensor, dim: int, dtype: torch.dtype | None
 ) -> Callable[[Tensor], Any]:
-    """A backward pass in Python costs more than a small scan. torch's extremes are the same."""
-    is_small = like.numel() <= _MOST_FOR_EAGER and (
-        not like.ndim
-        or like.size(dim) <= (_LONGEST_ROW if like.stride(dim) == 1 else _LONGEST_COLUMN)
-    )
-    is_exact = name in WITH_INDICES and like.dtype is torch.float32
-    if is_small and is_exact and current_backend() == "auto":
-        return functools.partial(_EAGER[name], dim=dim)
+    """A backward pass in Python costs more than a small scan, so torch gets those that it can.
+
+    It must not sum in half precision, and the gradients of its other scans sync or differ.
+    """
+    longest = _LONGEST_ROW if like.ndim and like.stride(dim) == 1 else _LONGEST_COLUMN
+    is_small = like.numel() <= _MOST_FOR_EAGER and (not like.ndim or like.size(dim) <= longest)
+    if is_small and current_backend() == "auto":
+        if name == "cumsum" and like.dtype is torch.float32 and dtype in (None, torch.float32):
+            return functools.partial(torch.cumsum, dim=dim)
+        if name in WITH_INDICES:
+            is_wide = like.dtype is torch.float32
+            return functools.partial(_EAGER[name] if is_wide else _widened(name), dim=dim)
     return lambda input: _packaged(name, _apply_scan(name, input, dim, dtype, False))
+
+
+def _widened(name: str) -> Callable[..., Any]:
+    def scan(input: Tensor, dim: int) -> Any:
+        values, indices = _EAGER[name](input.float(), dim)
+        return _PAIR_TYPES[name]((values.to(input.dtype), indices))
+
+    return scan
 
 
 def _packaged(name: str, results: Sequence[Tensor]) -> Any:
@@ -308,11 +321,35 @@ def _gradient(ctx: Any, grad: Tensor) -> Tensor:
     input, result = ctx.saved_tensors
     if torch.is_grad_enabled():  # torch's formulas can be differentiated again, at zeros too.
         return _torch_gradient(ctx.name, grad, input, result, ctx.dim)
+    if (
+        not is_compiling()
+        and is_ordinary(grad)
+        and is_ordinary(input)
+        and use_kernel(input, "scan")
+    ):
+        plan = _gradient_plan(ctx.name, describe(grad), describe(input), ctx.dim)
+        if plan is not None:
+            return plan(grad, input)
     gradient = getattr(reference, f"{ctx.name}_gradient")
     input = input.to(result.dtype).to(wide)
     if result.dtype != wide:  # A rounded result would spoil the quotients and the exponentials.
         result = scanner(ctx.name, input, False)
     return gradient(grad.to(wide), input, result, scanner)
+
+
+@cached
+def _gradient_plan(
+    name: str, grad: Description, input: Description, dim: int
+) -> "GradientPlan | None":
+    grads, source = Layout(*grad), Layout(*input)
+    if not (source.numel and {grads.dtype, source.dtype} <= {*KERNEL_FLOATS}):
+        return None
+    if source.shape and source.shape[dim] > _LONGEST_ROW:
+        return None
+
+    from flatout.ops.scan.gradients import GradientPlan
+
+    return GradientPlan(name, grads, source, dim)
 
 
 def _torch_gradient(name: str, grad: Tensor, input: Tensor, result: Tensor, dim: int) -> Tensor:

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from flatout.optim.compiler.graph import Node
 from flatout.optim.compiler.program import Buffer, Program, Round
@@ -33,7 +32,8 @@ from flatout.optim.executor.stages import Stack
 from flatout.optim.executor.watch import watch_tensor
 from flatout.runtime.backend import use_kernel
 from flatout.runtime.compiling import rehearsing
-from flatout.runtime.layouts import LayoutGuard, packed
+from flatout.runtime.dispatch import is_dense
+from flatout.runtime.layouts import LayoutGuard, increment_versions, packed
 from flatout.runtime.precision import wide_dtype
 from flatout.runtime.private import local_shard
 
@@ -69,7 +69,8 @@ class Batch:
     ) -> None:
         self.program = program
         self.has_stand_ins = members[0].tensor is not members[0].param
-        self._gatherer = _Gatherer(members, program, grad_dtype)
+        self._has_kernels = use_kernel(local(members[0].tensor), "optim")
+        self._gatherer = _Gatherer(members, program, grad_dtype, self._has_kernels)
         self._sharding = sharding_of(members[0].tensor)
         self._hypers: dict[Node, Scalar] = {}
 
@@ -83,7 +84,6 @@ class Batch:
         ]
         operands = _operands(program, members, walked, grad_dtype)
         self._device = operands.device
-        self._has_kernels = use_kernel(walked[0], "optim")
         self._runner = _runner_type(program, walked[0])(program, operands)
 
         self.stack: Stack | None = None
@@ -121,7 +121,7 @@ class Batch:
             yield from self._run_rounds()
             for shard, copy in self._copies:
                 shard.copy_(copy)
-            increment_version(grads.stepped)
+            increment_versions(grads.stepped)
         finally:
             self._runner.end()
             if self.stack is not None:
@@ -232,7 +232,11 @@ class _Gatherer:
     """Finds a batch's gradients, and checks that its tensors are still as they were."""
 
     def __init__(
-        self, members: Sequence[Member], program: Program, grad_dtype: torch.dtype
+        self,
+        members: Sequence[Member],
+        program: Program,
+        grad_dtype: torch.dtype,
+        has_kernels: bool,
     ) -> None:
         self._members = members
         self._params = [member.param for member in members]
@@ -240,6 +244,9 @@ class _Gatherer:
         self._is_sharded = is_sharded(self._tensors[0])
         self._needs_all = bool(program.stages)
         self._grad_dtype = grad_dtype
+        self._needs_only_addresses = (
+            has_kernels and not program.stages and all(map(is_dense, self._params))
+        )
         self._guard = LayoutGuard(self._shards())
         self._addresses = packed(map(_address, self._shards()))
         keys = [key for key in program.keys if key != PARAM]
@@ -264,10 +271,15 @@ class _Gatherer:
             return False
         if list(map(_address, self._sentinels)) != self._sentinel_addresses:
             return False
+        guard = self._grad_guard
+        may_skip_fetching = self._needs_only_addresses and grad_of is own_grad
+        if guard and may_skip_fetching and (addresses := guard.addresses_of_grads(self._params)):
+            self.gathered = Gradients((), addresses, self._tensors)
+            return True
         grads: list[Any] = list(map(grad_of, self._params))
         if self._is_sharded:
             grads = list(map(local_like, self._tensors, grads))
-        addresses = self._grad_guard and self._grad_guard.addresses(grads)
+        addresses = guard.addresses(grads) if guard else None
         if not addresses:
             return self._inspect(grads, takes_sparse)
         self.gathered = Gradients(grads, addresses, self._tensors)

@@ -18,7 +18,7 @@ Scalar = float | Tensor
 class Gradients(NamedTuple):
     """One step's gradients, each in its parameter's walking order."""
 
-    tensors: Sequence[Tensor | None] = ()
+    tensors: Sequence[Tensor | None] = ()  # Kernels may be given only the addresses.
     addresses: bytes = b""  # A 64-bit word for each.
     stepped: Sequence[Tensor] = ()  # The members' tensors that have one.
 

@@ -8,7 +8,6 @@ gradients' norm, can wait for the others' terms.
 from __future__ import annotations
 
 import functools
-import operator
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
@@ -31,6 +30,7 @@ from flatout.runtime.backend import current_backend, use_kernel
 from flatout.runtime.checks import FLOATS, check_tensor
 from flatout.runtime.compiling import rehearsal
 from flatout.runtime.integers import ceil_div
+from flatout.runtime.layouts import are_same
 from flatout.runtime.precision import wide_dtype
 
 _PROGRAMS_KEPT = 64
@@ -285,9 +285,7 @@ class Plan:
         return (
             group is self._group
             and self._edits == StateTensor.edits
-            and len(params) == len(self._params)
-            # `==` on the lists is faster, but would broadcast a replaced tensor against the old.
-            and all(map(operator.is_, params, self._params))
+            and are_same(params, self._params)
             and self._backend == current_backend()
             and self._seed == settings["seed"]
             and all(grad_of(param) is None for param in self._idle)
