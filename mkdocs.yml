@@ -27,6 +27,7 @@ nav:
       - embedding.md
       - ops.md
       - padding.md
+      - tuning.md
       - benchmarking.md
       - performance.md
       - migration.md

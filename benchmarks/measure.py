@@ -117,6 +117,7 @@ def main(arguments=None):
     cache.mkdir(parents=True, exist_ok=True)
     os.environ["TRITON_CACHE_DIR"] = str(cache / "triton")
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache / "inductor")
+    os.environ["FLATOUT_TUNING"] = str(cache)  # The figures are those of the shipped tables.
 
     results = {}
     if "headline" in options.only:  # It goes first, so that its first calls find the caches empty.

@@ -1,5 +1,6 @@
 import pytest
 
+from flatout.ops.routing import CALLS
 from flatout.runtime.cache import forget_plans
 from flatout.runtime.launch import Launch
 
@@ -18,7 +19,9 @@ def launches(monkeypatch):
 
     monkeypatch.setattr(Launch, "__call__", recorded)
     monkeypatch.setattr(Launch, "run", run_unplanned)
-    return names
+    CALLS.clear()  # A remembered call holds on to the method that it was made with.
+    yield names
+    CALLS.clear()
 
 
 @pytest.fixture

@@ -110,10 +110,10 @@ def test_totals_pass_through_every_level_of_a_reused_workspace(device, name):
 @pytest.mark.quick
 @pytest.mark.usefixtures("tiny_tiles")
 def test_a_captured_scan_zeroes_only_the_workspace_that_it_needs(device, monkeypatch):
-    x = torch.ones(130, device=device)
+    x = torch.ones(130, 3, device=device)
     monkeypatch.setattr(cache, "is_capturing", lambda device: True)
     with mock.patch.object(torch, "zeros", wraps=torch.zeros) as zeros:
-        assert [ops.cumsum(x, 0)[-1] for _ in range(2)] == [130, 130]
+        assert [ops.cumsum(x, 0)[-1, 0] for _ in range(2)] == [130, 130]
     assert [call.args[0] for call in zeros.call_args_list] == [16 + 3 * 8] * 2
 
 

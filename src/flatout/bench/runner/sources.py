@@ -35,7 +35,7 @@ _FILE_FLAGS = ("shapes", "model")
 
 _FLATOUT = "<flatout>"  # In the place of a path: all of the package's code.
 _PACKAGE = Path(flatout.__file__).resolve().parent
-_CODE = (".py", ".c", ".h", ".cpp")
+_CODE = (".py", ".c", ".h", ".cpp", ".json")
 # These packages write modules into caches and temporary folders, and import them from there.
 _GENERATED = ("flatout.", "torch.", "triton.", "_remote_module")
 

@@ -168,21 +168,15 @@ def _differentiable(
     """
     longest = _LONGEST_ROW if like.ndim and like.stride(dim) == 1 else _LONGEST_COLUMN
     is_small = like.numel() <= _MOST_FOR_EAGER and (not like.ndim or like.size(dim) <= longest)
-    if is_small and current_backend() == "auto":
-        if name == "cumsum" and like.dtype is torch.float32 and dtype in (None, torch.float32):
-            return functools.partial(torch.cumsum, dim=dim)
-        if name in WITH_INDICES:
-            is_wide = like.dtype is torch.float32
-            return functools.partial(_EAGER[name] if is_wide else _widened(name), dim=dim)
+    suits_eager = (
+        is_small
+        and name in ("cumsum", *WITH_INDICES)
+        and {like.dtype, dtype or like.dtype} == {torch.float32}
+        and current_backend() == "auto"
+    )
+    if suits_eager:
+        return functools.partial(_EAGER[name], dim=dim)
     return lambda input: _packaged(name, _apply_scan(name, input, dim, dtype, False))
-
-
-def _widened(name: str) -> Callable[..., Any]:
-    def scan(input: Tensor, dim: int) -> Any:
-        values, indices = _EAGER[name](input.float(), dim)
-        return _PAIR_TYPES[name]((values.to(input.dtype), indices))
-
-    return scan
 
 
 def _packaged(name: str, results: Sequence[Tensor]) -> Any:
