@@ -35,10 +35,9 @@ _LEAST_GAIN_OF_REFERENCE = 1.1
 
 
 def tune(device: torch.device, families: Sequence[str], padding_samples: int) -> bool:
-    """Write the card's table, and its padding model. Returns False if a choice was wrong, or
-    if none of some setting ran.
+    """Write the card's table, in which other families stay as they were, and its padding model.
 
-    What is known of other families stays in the table.
+    Returns False if a choice was wrong, or if none of some setting ran.
     """
     card = device_facts(device)
     path = users_path(card)
