@@ -2,13 +2,16 @@
 
 import csv
 import json
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from flatout.bench import Case, Results
 from flatout.bench.runner.checking import fingerprint
+from flatout.bench.runner.sources import Digests
 from support.command import run_flatout
 
 STORED = Path(__file__).parents[1] / "fixtures" / "bench" / "results-1.json"
@@ -109,3 +112,11 @@ def test_report_takes_version_1_and_keeps_the_columns_of_its_csv(tmp_path, capsy
     written, stored = read_csv(tmp_path / "results.csv"), read_csv(STORED.with_suffix(".csv"))
     for row, expected in zip(written, stored, strict=True):
         assert {column: row[column] for column in expected} == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("name", ["cuda_utils", "__triton_launcher", "my_kernel"])
+def test_results_name_the_users_modules_and_no_compilers_cache(monkeypatch, tmp_path, name):
+    monkeypatch.delitem(sys.modules, name, raising=False)
+    digests = Digests([])
+    monkeypatch.setitem(sys.modules, name, SimpleNamespace(__file__=str(tmp_path / f"{name}.so")))
+    assert any(name in path for path in digests.so_far()) == (name == "my_kernel")

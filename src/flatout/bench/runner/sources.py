@@ -37,7 +37,10 @@ _FLATOUT = "<flatout>"  # In the place of a path: all of the package's code.
 _PACKAGE = Path(flatout.__file__).resolve().parent
 _CODE = (".py", ".c", ".h", ".cpp", ".json")
 # These packages write modules into caches and temporary folders, and import them from there.
-_GENERATED = ("flatout.", "torch.", "triton.", "_remote_module")
+_GENERATED = (
+    *("flatout.", "flatout_helper", "torch.", "_remote_module"),
+    *("triton.", "__triton_launcher", "cuda_utils", "hip_utils"),
+)
 
 
 @dataclass(frozen=True)
