@@ -74,6 +74,22 @@ def layout_aware_ops():
         ops.grid_sample(image[:, -3:], each)
 
 
+def layers():
+    def differentiate(op, shape, *arguments, **options):
+        op(torch.randn(shape, requires_grad=True), *arguments, **options).sum().backward()
+
+    for shape in ((1031, 517), (3, 70_001)):  # Lanes that registers hold, and longer ones.
+        differentiate(ops.log_softmax, shape, 1)
+        differentiate(ops.cross_entropy, shape, torch.full(shape[:1], shape[1] - 1))
+        ops.topk(torch.randn(shape), 37)
+    differentiate(ops.layer_norm, (1031, 517), [517], torch.randn(517, requires_grad=True))
+    differentiate(ops.group_norm, (3, 18, 31, 33), 3)
+    differentiate(ops.interpolate, (3, 18, 31, 33), (65, 71), mode="bilinear")
+    ops.median(torch.randn(1031, 517), 0)
+    ids = torch.randint(1031, (5003,)).index_fill(0, torch.arange(999), 1030)
+    ops.index_add(torch.randn(1031, 67), 0, ids, torch.randn(5003, 67))
+
+
 def padded_products():
     a, b = torch.randn(131, 67).half(), torch.randn(259, 67).half().t()
     for choice in ("all", "layout", "staggered"):
@@ -86,6 +102,7 @@ FAMILIES = [
     sparse_coding,
     embeddings,
     layout_aware_ops,
+    layers,
     padded_products,
 ]
 

@@ -17,7 +17,7 @@ def test_doctor_names_each_features_path_and_checks_its_kernels(capsys):
     assert done.status == 0, done.out
     assert f"torch {torch.__version__}" in done.out
     assert done.out.count("the backend is set to 'reference'") == 6
-    assert done.out.count("right to") == len(KERNEL_CHECKS) == 10
+    assert done.out.count("right to") == len(KERNEL_CHECKS) == 15
 
 
 @pytest.fixture

@@ -14,8 +14,8 @@ def launches(monkeypatch):
         names.append(launch._kernel.fn.__name__)
         call(launch, *arguments, **options)
 
-    def run_unplanned(launch, tensors, *values):
-        launch(*tensors, *values)
+    def run_unplanned(launch, tensors, *values, programs=None):
+        launch(*tensors, *values, grid=programs and (programs,))
 
     monkeypatch.setattr(Launch, "__call__", recorded)
     monkeypatch.setattr(Launch, "run", run_unplanned)

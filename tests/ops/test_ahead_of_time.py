@@ -58,6 +58,44 @@ def sample_and_differentiate():
     samples.backward(torch.empty_like(samples))
 
 
+def differentiate(op, x, *arguments, **options):
+    result = op(x.requires_grad_(), *arguments, **options)
+    result.backward(torch.empty_like(result))
+
+
+def take_softmaxes():
+    differentiate(ops.softmax, half(2048, 4096), 1)
+    differentiate(ops.log_softmax, half(8192, 1024), 0)
+    differentiate(ops.cross_entropy, half(256, 50257), torch.zeros(256, dtype=torch.int64))
+
+
+def normalize():
+    differentiate(ops.layer_norm, half(8192, 768), [768], half(768).requires_grad_(), half(768))
+    images = half(16, 256, 56, 56).to(memory_format=torch.channels_last)
+    differentiate(ops.batch_norm, images, None, None, training=True)
+
+
+def resize():
+    images = half(4, 64, 64, 64).to(memory_format=torch.channels_last)
+    differentiate(ops.interpolate, images, scale_factor=2, mode="bilinear")
+
+
+def select():
+    ops.topk(torch.empty(256, 32768), 64)
+    ops.median(torch.empty(256, 8192), 1)
+
+
+def add_rows():
+    ops.index_add(half(5000, 128), 0, torch.zeros(2**16, dtype=torch.int64), half(2**16, 128))
+
+
+@pytest.mark.parametrize("program", [take_softmaxes, normalize, resize, select, add_rows])
+def test_the_kernels_of_layers_do_not_spill(compile_ahead, program):
+    kernels = compile_ahead(program)
+    assert any(kernel.has_wide_loads for kernel in kernels)
+    assert not [kernel for kernel in kernels if kernel.spilled_bytes]
+
+
 def scale_by_many_numbers():
     for number in (1, 16, 0, -3):
         ops.mul(torch.empty(4096, dtype=torch.int32), number)

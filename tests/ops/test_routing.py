@@ -57,6 +57,68 @@ def test_a_repeated_call_notices_another_number_or_backend(device, launches):
     assert launches == ["map_kernel", "map_kernel", "scan_kernel"]
 
 
+@pytest.mark.parametrize(
+    ("name", "keywords"),
+    [
+        ("cumsum", {"axis": 1}),
+        ("cummax", {"axis": 0}),
+        ("sum", {"axis": 1, "keepdims": True}),
+        ("max", {"axis": 0, "keepdims": True}),
+        ("softmax", {"axis": 0}),
+        ("logsumexp", {"axis": 1, "keepdims": True}),
+        ("topk", {"k": 2, "axis": 0}),
+        ("median", {"axis": 1, "keepdims": True}),
+    ],
+)
+def test_torchs_other_keywords_are_taken(device, backend, name, keywords):
+    x = torch.randn(4, 6, device=device)
+    actual, expected = (getattr(each, name)(x, **keywords) for each in (ops, torch))
+    torch.testing.assert_close(actual, expected)
+    with pytest.raises(TypeError, match="axis and dim"):
+        getattr(ops, name)(x, dim=0, **keywords)
+
+
+def test_other_makes_an_extreme_elementwise(device):
+    x, y = torch.randn(2, 5, device=device)
+    assert torch.equal(ops.min(x, other=y), torch.minimum(x, y))
+
+
+def test_many_ops_can_each_be_compiled_alone():
+    x = torch.rand(3, 4)
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for name in ("sum", "mean", "softmax"):
+            compiled = torch.compile(getattr(ops, name), backend="eager", fullgraph=True)
+            torch.testing.assert_close(compiled(x, axis=1), getattr(torch, name)(x, 1))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "others", "with_gradients", "has_kernel"),
+    [
+        ("layer_norm", (2**20, 64), ([64],), True, True),
+        ("layer_norm", (2**14, 4096), ([4096],), True, False),
+        ("layer_norm", (2**14, 4096), ([4096],), False, True),
+        ("layer_norm", (2**9, 4096), ([4096],), False, False),
+        ("batch_norm", (64, 256, 56, 56), (None, None, None, None, True), True, True),
+        ("batch_norm", (4096, 2048, 7, 7), (None, None, None, None, True), True, False),
+        ("softmax", (2048, 2048), (0,), False, True),
+        ("softmax", (2048, 2048), (1,), False, False),
+    ],
+)
+def test_eager_keeps_the_layers_at_which_it_is_as_fast(
+    monkeypatch, name, shape, others, with_gradients, has_kernel
+):
+    monkeypatch.setattr("flatout.ops.differentiable.use_kernel", lambda tensor: True)
+    for planner in (
+        "softmaxes.api._softmax",
+        "normalization.api._row",
+        "normalization.api._channel",
+    ):
+        monkeypatch.setattr(f"flatout.ops.{planner}_plan", lambda *key: lambda *inputs: "kernel")
+    x = torch.empty(shape, device="meta", requires_grad=with_gradients)
+    with flatout.backend("auto"):
+        assert isinstance(getattr(ops, name)(x, *others), str) == has_kernel
+
+
 @pytest.mark.parametrize("kind", ["fitting", "empty", "strided"])
 @pytest.mark.parametrize("name", WITH_OUT)
 def test_out_is_written_and_returned(device, backend, name, kind):

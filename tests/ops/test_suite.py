@@ -1,10 +1,15 @@
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
 
 from flatout import bench
+from flatout.bench.machine import Monitor
+from flatout.bench.runner.measuring import Runner
+from flatout.bench.runner.trial import Sampling
 from flatout.bench.suites import ops as suite
+from flatout.bench.suites.layers import GROUPS
 
 CPU = torch.device("cpu")
 
@@ -27,6 +32,12 @@ def test_the_groups_hold_the_197_cases_and_the_large_ones():
         "grid_sampler_2d": 36,
         "large": 50,
         "grid_large": 8,
+        "softmax": 12,
+        "normalization": 19,
+        "copies": 6,
+        "interpolate": 7,
+        "selection": 6,
+        "scatter": 6,
     }
     assert list(cases[0].candidates) == ["flatout", "eager", "compiled", "FlagGems"]
 
@@ -64,6 +75,14 @@ def test_the_peers_sample_in_fp32_only_where_bf16_cannot_number_the_pixels():
         case.name for case in sampling if case.reference is not torch.nn.functional.grid_sample
     ] == ["grid_sampler_2d/grid_sample bicubic 4x16x512x512 random bf16"]
     assert {each.tolerance for case in sampling for each in case.candidates.values()} == {None}
+
+
+def test_the_kernels_are_right_in_every_case_of_a_layer(device, kernels):
+    runner = Runner(device, 0, Sampling(calls=1, warmup=0, rounds=1), Monitor())
+    for case in suite.cases(device, small=True, quick=False, groups=GROUPS, compiled=False):
+        ours = replace(case, candidates={"flatout": case.candidates["flatout"]}, stateful=True)
+        (outcome,) = runner.measure(ours, {}).outcomes
+        assert outcome.status == "ok", (case.name, outcome.reason)
 
 
 def test_a_quick_run_finds_every_candidate_right():

@@ -101,6 +101,12 @@ NEXT_CALLS = {
     "add": lambda x: ops.add(x, x),
     "index": lambda x: ops.index(x, [0]),
     "grid_sample": lambda x: ops.grid_sample(x[None, None], x[None, None]),
+    "softmax": lambda x: ops.softmax(x, 0),
+    "layer_norm": lambda x: ops.layer_norm(x, [2]),
+    "contiguous": ops.contiguous,
+    "interpolate": lambda x: ops.interpolate(x[None, None], 3),
+    "topk": lambda x: ops.topk(x, 1),
+    "index_add": lambda x: ops.index_add(x, 0, torch.arange(2, device=x.device), x),
 }
 
 

@@ -5,7 +5,10 @@ import operator
 import torch
 from torch.nn import functional
 
-IN_TORCH = {"index": operator.getitem, "grid_sample": functional.grid_sample}
+IN_TORCH = {"index": operator.getitem, "softmax": torch.softmax} | {
+    name: getattr(functional, name)
+    for name in ("grid_sample", "layer_norm", "rms_norm", "interpolate")
+}
 
 
 def in_torch(name):
@@ -26,6 +29,10 @@ def calls(device):
         "add": (x, x[0].clone()),
         "index": (x, torch.tensor([1, -1], device=device)),
         "grid_sample": (image, grid, "bilinear", "zeros", False),
+        "softmax": (x, 0),
+        "layer_norm": (x, [6], x[0].clone()),
+        "interpolate": (image, [5, 7], None, "bilinear"),
+        "topk": (x, 2),
     }
 
 

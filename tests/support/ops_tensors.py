@@ -88,3 +88,26 @@ def gradients(function, *inputs):
     result = result if isinstance(result, torch.Tensor) else result[0]
     weights = torch.randint(-4, 5, result.shape, generator=torch.Generator().manual_seed(1)) / 4
     return result, *torch.autograd.grad(result, leaves, weights.to(result))
+
+
+def assert_like_float64(ours, in_torch, *inputs, roundings=4):
+    """The result and the gradients, by their norms. The result must have torch's layout too."""
+    actual, expected = gradients(ours, *inputs), gradients(in_torch, *map(widened, inputs))
+    assert_same_layout(actual[0], in_torch(*inputs))
+    for each, wanted in zip(actual, expected, strict=True):
+        tolerance = max(roundings * torch.finfo(each.dtype).eps, 2e-5)
+        error = (widened(each) - wanted.detach()).norm()
+        assert error <= tolerance * max(wanted.norm(), 0.1), (error, wanted.norm())
+
+
+def assert_second_derivatives(ours, in_torch, *inputs):
+    def penalty(function):
+        def of_gradient(*leaves):
+            result = function(*leaves)
+            (grad,) = torch.autograd.grad(result.sin().sum(), leaves[0], create_graph=True)
+            return grad
+
+        return of_gradient
+
+    actual, expected = (gradients(penalty(each), *inputs) for each in (ours, in_torch))
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)

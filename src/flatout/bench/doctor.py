@@ -264,6 +264,34 @@ def _grid_sample(device: torch.device) -> Iterator[Tensor]:
         yield from torch.autograd.grad(samples, (image, grid), _random(device, *samples.shape))
 
 
+def _both_passes(op: Callable[..., Tensor], x: Tensor, *others: Any) -> Iterator[Tensor]:
+    result = op(x.requires_grad_(), *others)
+    yield result
+    yield from torch.autograd.grad(result, x, _random(x.device, *result.shape))
+
+
+def _softmaxes(device: torch.device) -> Iterator[Tensor]:
+    return _both_passes(ops.softmax, _strided(device), 0)
+
+
+def _norms(device: torch.device) -> Iterator[Tensor]:
+    yield from _both_passes(ops.layer_norm, _gapped(device), [17])
+    yield ops.group_norm(_gapped(device), 7)
+
+
+def _interpolate(device: torch.device) -> Iterator[Tensor]:
+    return _both_passes(ops.interpolate, _gapped(device)[None], (11, 20), None, "bilinear")
+
+
+def _selection(device: torch.device) -> Iterator[Tensor]:
+    yield from ops.topk(_strided(device), 5)
+
+
+def _scatter(device: torch.device) -> Iterator[Tensor]:
+    ids = torch.arange(64, device=device) % 5
+    yield ops.index_add(_random(device, 7, 96), 0, ids, _strided(device))
+
+
 def _moves(make: Any, params: list[Tensor], **settings: Any) -> Iterator[Tensor]:
     """How far two steps of an optimizer move its parameters."""
     starts = [param.clone() for param in params]
@@ -312,6 +340,11 @@ KERNEL_CHECKS = (
     KernelCheck("elementwise ops", _elementwise),
     KernelCheck("index", _index, tolerance=0),
     KernelCheck("grid_sample", _grid_sample),
+    KernelCheck("softmaxes", _softmaxes),
+    KernelCheck("norms", _norms),
+    KernelCheck("interpolate", _interpolate),
+    KernelCheck("selection", _selection, tolerance=0),
+    KernelCheck("scatter", _scatter),
     KernelCheck("fused optimizers", _fused_optimizers),
     KernelCheck("matrix optimizers", _matrix_optimizers, 2e-2, "matrix"),
     KernelCheck("sparse coding", _sparse_coding, 5e-3, "sparse_coding"),

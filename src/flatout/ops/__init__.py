@@ -1,4 +1,4 @@
-"""torch's scans, reductions, elementwise ops, indexing and `grid_sample`, fast in any layout.
+"""The ops on which torch wastes the card, with its signatures, and fast in any layout.
 
 Type promotion, result strides, `out=`, autocast, gradients and the types of errors are torch's,
 unless an op says otherwise. Kernels take float32, bfloat16, float16, the signed integers, uint8 and
@@ -11,7 +11,8 @@ bool, and compute floats in fp32. Other dtypes and devices get torch's own op.
 #   kernels.py    the Triton kernels
 #   reference.py  plain PyTorch, where torch's own op will not do
 # They build on routing.py, layout.py and tiles.py in turn. To add a family, start from reduction/
-# (torch's gradients) or sampling/ (its own), export it here, and list it in acceleration.py.
+# (torch's gradients) or resizing/ (its own, through differentiable.py), export it here, and list it
+# in acceleration.py. Those that total something along a lane and then use it also have walks.py.
 
 from flatout.ops.acceleration import accelerate
 from flatout.ops.elementwise.api import (
@@ -35,16 +36,25 @@ from flatout.ops.elementwise.api import (
     sub,
     tanh,
 )
+from flatout.ops.elementwise.copying import contiguous
 from flatout.ops.indexing.api import index
+from flatout.ops.normalization.api import batch_norm, group_norm, layer_norm, rms_norm
 from flatout.ops.reduction.api import max, mean, min, sum
+from flatout.ops.resizing.api import interpolate
 from flatout.ops.sampling.api import grid_sample
 from flatout.ops.scan.api import cummax, cummin, cumprod, cumsum, logcumsumexp
+from flatout.ops.scatter.api import index_add
+from flatout.ops.selection.api import kthvalue, median, topk
+from flatout.ops.softmaxes.api import cross_entropy, log_softmax, logsumexp, softmax
 
 __all__ = [
     "abs",
     "accelerate",
     "add",
+    "batch_norm",
+    "contiguous",
     "cos",
+    "cross_entropy",
     "cummax",
     "cummin",
     "cumprod",
@@ -54,22 +64,33 @@ __all__ = [
     "fmax",
     "fmin",
     "grid_sample",
+    "group_norm",
     "index",
+    "index_add",
+    "interpolate",
+    "kthvalue",
+    "layer_norm",
     "log",
+    "log_softmax",
     "logcumsumexp",
+    "logsumexp",
     "max",
     "maximum",
     "mean",
+    "median",
     "min",
     "minimum",
     "mul",
     "neg",
     "reciprocal",
+    "rms_norm",
     "rsqrt",
     "sigmoid",
     "sin",
+    "softmax",
     "sqrt",
     "sub",
     "sum",
     "tanh",
+    "topk",
 ]

@@ -11,10 +11,16 @@ import torch
 from torch import Tensor
 
 from flatout.ops.elementwise import api as elementwise
+from flatout.ops.elementwise import copying
 from flatout.ops.indexing import api as indexing
+from flatout.ops.normalization import api as normalization
 from flatout.ops.reduction import api as reduction
+from flatout.ops.resizing import api as resizing
 from flatout.ops.sampling import api as sampling
 from flatout.ops.scan import api as scan
+from flatout.ops.scatter import api as scatter
+from flatout.ops.selection import api as selection
+from flatout.ops.softmaxes import api as softmaxes
 from flatout.runtime import private
 from flatout.runtime.backend import interpreting
 from flatout.runtime.checks import check_choice
@@ -26,7 +32,18 @@ _FAMILIES = {
     "elementwise": elementwise.REPLACEMENTS,
     "index": indexing.REPLACEMENTS,
     "grid_sample": sampling.REPLACEMENTS,
+    "copy": copying.REPLACEMENTS,
+    "selection": selection.REPLACEMENTS,
+    "scatter": scatter.REPLACEMENTS,
+    "softmax": softmaxes.COMPOSITES,
+    "normalization": normalization.COMPOSITES,
+    "interpolate": resizing.COMPOSITES,
 }
+# These take the whole of an op that torch would cut into several, and bring their own gradients.
+_ABOVE_AUTOGRAD = ("softmax", "normalization", "interpolate")
+
+# A number that torch has wrapped in a tensor reaches Python unwrapped.
+_WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 _lock = threading.Lock()
 _open_blocks: Counter[str] = Counter()
@@ -37,17 +54,18 @@ _libraries: dict[str, torch.library.Library] = {}
 def accelerate(*families: str) -> Iterator[None]:
     """Make torch's own calls on CUDA tensors reach the kernels that win, inside a `with` block.
 
-    The kernels are registered in torch's dispatcher, below autograd, so functions, methods,
-    operators and backward passes all reach them, and gradients follow torch's formulas. In-place
-    and `out=` forms are not replaced. This holds on every thread. Blocks may nest, and the last one
-    to end restores torch's kernels.
+    The kernels are registered in torch's dispatcher, so functions, methods, modules, operators and
+    backward passes all reach them. In-place and `out=` forms are not replaced, but for `copy_` and
+    `index_add_`. This holds on every thread. Blocks may nest, and the last one to end restores
+    torch's kernels.
 
     Other ops are not touched, but a replaced op passes through Python even when it falls back to
     torch, which about doubles the host time of a small call.
 
     Args:
-        *families: Any of `"scan"`, `"reduction"`, `"elementwise"`, `"index"` and `"grid_sample"`.
-            By default all are replaced.
+        *families: Any of `"scan"`, `"reduction"`, `"elementwise"`, `"index"`, `"grid_sample"`,
+            `"copy"`, `"selection"`, `"scatter"`, `"softmax"`, `"normalization"` and
+            `"interpolate"`. By default all are replaced.
 
     Raises:
         ValueError: For an unknown family.
@@ -76,15 +94,19 @@ def _replaced(family: str) -> Iterator[None]:
 
 
 def _register(family: str) -> torch.library.Library:
-    key = "CPU" if interpreting() else "CUDA"
+    device = "CPU" if interpreting() else "CUDA"
+    keys = [device, f"Autograd{device}"] if family in _ABOVE_AUTOGRAD else [device]
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for overload, attempt in _FAMILIES[family].items():
-            if private.has_aten_kernel(f"aten::{overload}", key):
-                library.impl(
-                    overload, _with_fallback(overload, key, attempt), key, with_keyset=True
-                )
+            kernels = {
+                key: _with_fallback(overload, key, attempt)
+                for key in keys
+                if private.has_aten_kernel(f"aten::{overload}", key)
+            }
+            for key, kernel in kernels.items():  # Only now, since each hides torch's for both keys.
+                library.impl(overload, kernel, key, with_keyset=True)
     return library
 
 
@@ -98,6 +120,9 @@ def _with_fallback(overload: str, key: str, attempt: Callable[..., Any]) -> Call
             return result
         if name in elementwise.TAKES_NUMBERS and not all(isinstance(arg, Tensor) for arg in args):
             return _with_number(name, *args, **kwargs)
+        if name == "copy_" and not isinstance(args[1], Tensor):
+            dtype = _WIDEST[type(args[1])]
+            args = (args[0], torch.tensor(args[1], dtype=dtype, device="cpu"), *args[2:])
         return original.call_boxed(keys, *args, **kwargs)
 
     return kernel

@@ -9,10 +9,11 @@
 4. `fall_back` gives any other call to torch, which also raises the errors.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -29,6 +30,10 @@ KERNEL_DTYPES = frozenset(
     (*KERNEL_FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 )
 
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+_ALIASES = {"axis": "dim", "keepdims": "keepdim"}
 _UNCHANGED = nullcontext()
 CALLS = CallMemo()
 recall, remember = CALLS.recall, CALLS.remember
@@ -56,6 +61,23 @@ def needs_grad(*values: object) -> bool:
 def plain_dim(dim: object, tensor: Tensor) -> int:
     """`dim` counted from the front. As in torch, it may be a NumPy integer or a tensor of one."""
     return wrap_dim("dim", operator.index(dim) if isinstance(dim, Tensor) else dim, tensor.ndim)
+
+
+def takes_aliases(op: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Lets `op` take the keywords that torch has for `dim` and `keepdim`."""
+    aliases = _ALIASES | ({"other": "dim"} if op.__name__ in ("max", "min") else {})
+
+    def with_aliases(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        for alias in aliases if kwargs else ():
+            if alias in kwargs:
+                if aliases[alias] in kwargs:
+                    raise TypeError(f"{op.__name__} got {alias} and {aliases[alias]}; give one")
+                kwargs[aliases[alias]] = kwargs.pop(alias)
+        return op(*args, **kwargs)
+
+    # `torch.compile` limits the recompiles of each code object, so the ops must not share one.
+    with_aliases.__code__ = with_aliases.__code__.replace(co_name=op.__name__)
+    return functools.wraps(op)(with_aliases)
 
 
 def fall_back(function: Callable[..., Any], *args: Any, out: Any = None, **kwargs: Any) -> Any:

@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from flatout import ops
 from flatout.bench.case import Candidate, Case
+from flatout.bench.suites import layers
 from flatout.runtime.checks import check_choice
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -267,7 +268,7 @@ def cases(
     groups: Sequence[str] | None = None,
     compiled: bool = True,
 ) -> Iterator[Case]:
-    """`small` shrinks the large groups alone, since the others are defined by their sizes."""
+    """`small` leaves the 197 cases as they are, since they are defined by their sizes."""
     makers: dict[str, Callable[[Builder], Iterator[Case]]] = {
         "index": _index,
         "unary": _unary,
@@ -280,7 +281,11 @@ def cases(
         "grid_large": functools.partial(_grid_large, side=32 if small else 512),
     }
     for group in groups or ():
-        check_choice("group", group, makers)
-    for group in dict.fromkeys(groups or makers):
-        made = makers[group](Builder(device, group, compiled and not quick))
+        check_choice("group", group, [*makers, *layers.GROUPS])
+    for group in dict.fromkeys(groups or [*makers, *layers.GROUPS]):
+        settings = (device, group, compiled and not quick)
+        if group in makers:
+            made = makers[group](Builder(*settings))
+        else:
+            made = layers.GROUPS[group](layers.Layers(*settings, small))
         yield from itertools.islice(made, 1 if quick else None)

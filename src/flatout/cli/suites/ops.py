@@ -11,16 +11,17 @@ def flags(
         typer.Argument(
             metavar="[GROUP]...",
             help="Any of index, unary, binary, reduction, scan, scan_with_indices, "
-            "grid_sampler_2d, large and grid_large. By default, all.",
+            "grid_sampler_2d, large, grid_large, softmax, normalization, copies, interpolate, "
+            "selection and scatter. By default, all.",
         ),
     ] = None,
     compiled: Annotated[
         bool, typer.Option(help="Time torch.compile too, which takes seconds a case to compile.")
     ] = True,
 ) -> dict[str, Any]:
-    """The 197 cases of PyTorch's op benchmark, and larger ones that exceed the L2 cache.
+    """The 197 cases of PyTorch's op benchmark, larger ones, and models' layers.
 
-    On CUDA, Flatout runs against eager, torch.compile and FlagGems. Elsewhere, where Flatout would
-    only call eager, eager runs against torch.compile.
+    On CUDA, Flatout runs against eager, torch.compile, FlagGems and Liger. Elsewhere, where Flatout
+    would only call eager, eager runs against torch.compile.
     """
     return {"groups": groups or None, "compiled": compiled}

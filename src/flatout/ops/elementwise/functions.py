@@ -11,6 +11,11 @@ from flatout.runtime.kernel_helpers import INTERPRETING
 
 
 @triton.jit
+def copy(x: tl.tensor) -> tl.tensor:
+    return x
+
+
+@triton.jit
 def abs(x: tl.tensor) -> tl.tensor:
     return tl.abs(x)
 

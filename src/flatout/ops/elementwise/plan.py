@@ -60,14 +60,23 @@ def choose_tiling(
 
 
 class MapPlan(Plan):
-    """One function over operands of given layouts. None stands for a Python number."""
+    """One function over operands of given layouts. None stands for a Python number.
 
-    def __init__(self, name: str, operands: list[Layout | None], dtype: torch.dtype) -> None:
+    The result is laid out as torch would, unless a `target` is given.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        operands: list[Layout | None],
+        dtype: torch.dtype,
+        target: Layout | None = None,
+    ) -> None:
         tensors = [operand for operand in operands if operand is not None]
-        shape = broadcast(tensor.shape for tensor in tensors)
+        shape = broadcast(tensor.shape for tensor in tensors) if target is None else target.shape
         strides = [each.strides_within(shape) if each else (0,) * len(shape) for each in operands]
-        order = memory_order(shape, strides)
-        super().__init__(dense(shape, dtype, tensors[0].device, order))
+        order = memory_order(shape, strides if target is None else [target.strides])
+        super().__init__(target or dense(shape, dtype, tensors[0].device, order))
 
         all_dims = dims_of(shape, self.results[0].strides, *strides)
         self.dims = merged(all_dims[dim] for dim in order)

@@ -20,6 +20,7 @@ from flatout.ops.routing import (
     recall,
     remember,
 )
+from flatout.ops.scatter.api import sum_rows
 from flatout.runtime.backend import interpreting, use_kernel
 from flatout.runtime.cache import cached
 from flatout.runtime.device import synchronize
@@ -207,7 +208,11 @@ class _Gather(torch.autograd.Function):
         indices = ctx.saved_tensors
         wrap = _wrap if ctx.has_kernels else reference.wrap
         wrapped = [wrap(each, ctx.shape[dim]) for dim, each in zip(ctx.dims, indices, strict=True)]
-        source_grad = reference.gather_backward(grad, ctx.shape, ctx.dims, wrapped)
+        source_grad = None
+        if ctx.has_kernels and ctx.dims == [0] and not torch.is_grad_enabled():
+            source_grad = sum_rows(grad, wrapped[0], ctx.shape[0], asserts=False)
+        if source_grad is None:
+            source_grad = reference.gather_backward(grad, ctx.shape, ctx.dims, wrapped)
         return source_grad, None, None, *[None] * len(indices)
 
 

@@ -25,6 +25,7 @@ from flatout.ops.routing import (
     plain_dim,
     recall,
     remember,
+    takes_aliases,
 )
 from flatout.runtime.backend import current_backend, use_kernel
 from flatout.runtime.cache import cached
@@ -44,6 +45,7 @@ _FEWEST_SUMMED_IN_TWO_LAUNCHES = 2**23
 _LONGEST_SUMMED_IN_ONE_LAUNCH = 2048
 
 
+@takes_aliases
 def sum(
     input: Tensor,
     dim: Dims = None,
@@ -68,6 +70,7 @@ def sum(
     return _reduce("sum", input, dim, keepdim, dtype, out)
 
 
+@takes_aliases
 def mean(
     input: Tensor,
     dim: Dims = None,
@@ -86,6 +89,7 @@ def mean(
     return _reduce("mean", input, dim, keepdim, dtype, out)
 
 
+@takes_aliases
 def max(
     input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False, *, out: Any = None
 ) -> Any:
@@ -105,6 +109,7 @@ def max(
     return _find("max", input, dim, keepdim, out)
 
 
+@takes_aliases
 def min(
     input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False, *, out: Any = None
 ) -> Any:

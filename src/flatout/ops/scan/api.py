@@ -21,6 +21,7 @@ from flatout.ops.routing import (
     recall,
     remember,
     saved_backend,
+    takes_aliases,
 )
 from flatout.ops.scan import reference
 from flatout.ops.scan.reference import WITH_INDICES
@@ -45,6 +46,7 @@ _PAIR_TYPES = {name: getattr(torch.return_types, name) for name in WITH_INDICES}
 _MOST_FOR_EAGER, _LONGEST_ROW, _LONGEST_COLUMN = 2**18, 2048, 256
 
 
+@takes_aliases
 def cumsum(
     input: Tensor, dim: int, *, dtype: torch.dtype | None = None, out: Tensor | None = None
 ) -> Tensor:
@@ -74,6 +76,7 @@ def cumsum(
     return _scan("cumsum", input, dim, dtype, out)
 
 
+@takes_aliases
 def cumprod(
     input: Tensor, dim: int, *, dtype: torch.dtype | None = None, out: Tensor | None = None
 ) -> Tensor:
@@ -85,6 +88,7 @@ def cumprod(
     return _scan("cumprod", input, dim, dtype, out)
 
 
+@takes_aliases
 def logcumsumexp(input: Tensor, dim: int, *, out: Tensor | None = None) -> Tensor:
     """y[i] = log(exp x[0] + … + exp x[i]) without overflow, as `torch.logcumsumexp`.
 
@@ -98,6 +102,7 @@ def logcumsumexp(input: Tensor, dim: int, *, out: Tensor | None = None) -> Tenso
     return _scan("logcumsumexp", input, dim, None, out)
 
 
+@takes_aliases
 def cummin(input: Tensor, dim: int, *, out: Pair | None = None) -> torch.return_types.cummin:
     """Running minima and their indices, as `torch.cummin`. The last tie or NaN wins.
 
@@ -113,6 +118,7 @@ def cummin(input: Tensor, dim: int, *, out: Pair | None = None) -> torch.return_
     return _scan("cummin", input, dim, None, out)
 
 
+@takes_aliases
 def cummax(input: Tensor, dim: int, *, out: Pair | None = None) -> torch.return_types.cummax:
     """Running maxima and their indices, as `torch.cummax`. The last tie or NaN wins.
 

@@ -1,0 +1,1 @@
+"""Adding rows to the places that indices name, in a fixed order."""

@@ -1,0 +1,169 @@
+"""The public `index_add`, and the sums behind the gradients of `x[ids]` and `embedding`."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from flatout.ops.layout import Description, Layout, describe
+from flatout.ops.routing import (
+    KernelMode,
+    Replacements,
+    fall_back,
+    needs_grad,
+    plain_dim,
+    takes_aliases,
+)
+from flatout.runtime.backend import current_backend, use_kernel
+from flatout.runtime.cache import cached
+from flatout.runtime.checks import KERNEL_FLOATS
+from flatout.runtime.dispatch import PLAIN_TYPES, is_ordinary
+from flatout.runtime.faults import raise_pending_fault
+
+if TYPE_CHECKING:
+    from flatout.ops.scatter.plan import ScatterPlan
+
+# With less, sorting costs more than torch's atomics do.
+_FEWEST_ELEMENTS, _NARROWEST_SLICE = 2**24, 32
+
+
+@takes_aliases
+def index_add(
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    source: Tensor,
+    *,
+    alpha: float = 1,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`input`, with `alpha` times each slice of `source` added where `index` says.
+
+    This is `torch.index_add`. A large call takes as long however often an index repeats, sums in
+    fp32, and repeats bit for bit. As in torch, a bad index on the GPU is a fatal assert.
+
+    Args:
+        input: A floating-point tensor of any shape and layout.
+        dim: The dimension that is indexed.
+        index: An int64 or int32 vector, with a place in `input` for each slice of `source`.
+        source: Shaped as `input`, but for `dim`.
+        alpha: The factor of `source`.
+        out: Where to write the result. With it, the call is torch's.
+    """
+    raise_pending_fault()
+    is_plain = type(source) in PLAIN_TYPES and out is None and not is_compiling()
+    if is_plain and _is_large(source) and is_ordinary(input):
+        if needs_grad(input, source):
+            with KernelMode(REPLACEMENTS):
+                return torch.index_add(input, dim, index, source, alpha=alpha)
+        if (result := _index_add(input, dim, index, source, alpha=alpha)) is not None:
+            return result
+    return fall_back(torch.index_add, input, dim, index, source, alpha=alpha, out=out)
+
+
+def sum_rows(rows: Tensor, ids: Tensor, size: int, *, asserts: bool) -> Tensor | None:
+    """`size` sums of the slices of `rows`, whose leading shape is that of `ids`; or None.
+
+    Without `asserts`, an id that is out of range is passed over.
+    """
+    if not (_suit_kernels(rows, ids) and rows.shape[: ids.ndim] == ids.shape and size):
+        return None
+    source = rows.reshape(ids.numel(), *rows.shape[ids.ndim :])
+    sums = source.new_zeros(size, *source.shape[1:])
+    _plan_for(sums, source, asserts)(sums, ids.flatten(), source)
+    return sums
+
+
+def _is_large(source: Tensor) -> bool:
+    return source.numel() >= _FEWEST_ELEMENTS or current_backend() == "triton"
+
+
+def _suit_kernels(source: Tensor, ids: Any) -> bool:
+    return (
+        _is_large(source)
+        and is_ordinary(source)
+        and is_ordinary(ids)
+        and source.dtype in KERNEL_FLOATS
+        and use_kernel(source)
+        and ids.dtype in (torch.int64, torch.int32)
+        and ids.device == source.device
+        and source.numel() > 0
+        and (source.numel() >= _NARROWEST_SLICE * ids.numel() or current_backend() == "triton")
+    )
+
+
+def _can_add(target: Tensor, dim: int, ids: Tensor, source: Tensor) -> bool:
+    return (
+        _suit_kernels(source, ids)
+        and (target.dtype, target.device, ids.ndim) == (source.dtype, source.device, 1)
+        and target.numel() > 0
+        and source.shape == (*target.shape[:dim], len(ids), *target.shape[dim + 1 :])
+    )
+
+
+def _can_overwrite(target: Tensor, *others: Tensor) -> bool:
+    own = target.untyped_storage().data_ptr()
+    return all(target.stride()) and all(x.untyped_storage().data_ptr() != own for x in others)
+
+
+def _index_add(
+    input: Tensor, dim: int, ids: Tensor, source: Tensor, *, alpha: Any = 1, in_place: bool = False
+) -> Tensor | None:
+    dim = plain_dim(dim, input)
+    if not (_can_add(input, dim, ids, source) and type(alpha) in (int, float)):
+        return None
+    if in_place and not _can_overwrite(input, ids, source):
+        return None
+    result = input if in_place else input.clone(memory_format=torch.contiguous_format)
+    target, source = result.movedim(dim, 0), source.movedim(dim, 0)
+    _plan_for(target, source, True)(target, ids, source, float(alpha))
+    return result
+
+
+def _plan_for(target: Tensor, source: Tensor, asserts: bool) -> "ScatterPlan":
+    return _plan(describe(target), source.stride(), asserts)
+
+
+@cached
+def _plan(
+    description: Description, source_strides: tuple[int, ...], asserts: bool
+) -> "ScatterPlan":
+    from flatout.ops.scatter.plan import ScatterPlan
+
+    target = Layout(*description)
+    return ScatterPlan(target, target._replace(strides=source_strides), asserts)
+
+
+def _embedding_backward(
+    grad: Tensor, ids: Tensor, size: int, padding_idx: int, by_frequency: bool
+) -> Tensor | None:
+    if by_frequency or grad.ndim != ids.ndim + 1 or padding_idx >= size:
+        return None
+    sums = sum_rows(grad, ids, size, asserts=False)  # The forward pass has checked them.
+    if sums is not None and padding_idx >= 0:
+        sums[padding_idx].zero_()
+    return sums
+
+
+def _index_put(
+    target: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False, *_: bool
+) -> Tensor | None:
+    """The form that the gradient of `x[ids]` takes."""
+    if not (accumulate and len(indices) == 1 and target.ndim and _suit_kernels(values, indices[0])):
+        return None
+    (ids,) = indices
+    if values.shape != (*ids.shape, *target.shape[1:]) or not _can_overwrite(target, ids, values):
+        return None
+    wrapped = torch.where(ids < 0, ids + len(target), ids).flatten()
+    source = values.reshape(len(wrapped), *target.shape[1:])
+    return _index_add(target, 0, wrapped, source, in_place=True)
+
+
+REPLACEMENTS: Replacements = {
+    "index_add": _index_add,
+    "index_add_": lambda *arguments, **options: _index_add(*arguments, **options, in_place=True),
+    "embedding_dense_backward": _embedding_backward,
+    "_index_put_impl_": _index_put,
+}

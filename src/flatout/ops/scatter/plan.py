@@ -1,0 +1,65 @@
+"""Launches that add rows by their ids, worked out once for each pair of layouts."""
+
+import torch
+from torch import Tensor
+
+from flatout.ops.layout import Dim, Layout, count, dense, dims_of, merged
+from flatout.ops.scatter.kernels import add_runs_kernel
+from flatout.ops.tiles import axis
+from flatout.runtime.integers import ceil_div, next_power_of_2
+from flatout.runtime.launch import Launch
+
+_CHUNK = 32
+_TILE = 512  # At least an element for each thread, or two would add to the same one.
+
+
+class ScatterPlan:
+    """Adds slices along the first dimension. The number of ids may differ from call to call."""
+
+    def __init__(self, target: Layout, source: Layout, asserts: bool) -> None:
+        self._size, self._width = target.shape[0], count(dims_of(target.shape[1:]))
+        carried = dense((2, *target.shape[1:]), torch.float32, target.device)
+        tile_columns = min(next_power_of_2(self._width), 128)
+        self._chunks, self._blocks = _TILE // tile_columns, ceil_div(self._width, tile_columns)
+
+        def launch(read: Layout, asserts: bool) -> Launch:
+            rows, *columns = dims_of(target.shape, read.strides, target.strides)
+            return Launch(
+                add_runs_kernel,
+                rows=axis([Dim(self._size, rows.strides)], 2),
+                columns=axis(merged(columns), 2),
+                CHUNK=_CHUNK,
+                CHUNKS=self._chunks,
+                COLUMNS=tile_columns,
+                ASSERTS=asserts,
+                debug=asserts,  # Without it Triton drops assertions, and with it adds its own.
+                sanitize_overflow=False,
+            )
+
+        # By whether a launch is the first, and whether it is the last.
+        self._launches = {
+            (is_first, is_last): launch(source if is_first else carried, asserts and is_first)
+            for is_first in (False, True)
+            for is_last in (False, True)
+        }
+
+    def __call__(self, target: Tensor, ids: Tensor, source: Tensor, alpha: float = 1.0) -> None:
+        """`ids` is a vector, with one for each slice of `source`."""
+        # Narrow keys sort in fewer passes, and clamping keeps a bad id bad.
+        key_type = torch.int32 if self._size < 2**31 - 1 else torch.int64
+        order: Tensor | None
+        ids, order = ids.clamp(-1, self._size).to(key_type).sort(stable=True)
+        while True:
+            chunks = ceil_div(len(ids), _CHUNK)
+            carried = carried_ids = None
+            if chunks > 1:
+                carried = target.new_empty(2 * chunks, self._width, dtype=torch.float32)
+                carried_ids = ids.new_empty(2 * chunks)
+            tensors = (target, source, ids, order, carried, carried_ids)
+            programs = ceil_div(chunks, self._chunks) * self._blocks
+            self._launches[order is not None, chunks == 1].run(
+                tensors, alpha, len(ids), programs=programs
+            )
+            if carried is None or carried_ids is None:
+                return
+            source, ids, order = carried, carried_ids, None

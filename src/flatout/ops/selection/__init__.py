@@ -1,0 +1,1 @@
+"""The k largest, the k-th smallest and the median, without sorting."""

@@ -1,0 +1,1 @@
+"""Softmax along any dimension, and the losses that are built on it."""
