@@ -5,8 +5,11 @@ import pytest
 import torch
 from torch.nn import functional
 
+import flatout
 from flatout import ops
+from flatout.ops import acceleration
 from flatout.ops.scan import plan
+from flatout.runtime import gates
 from support.ops_calls import NAMES, calls, in_torch
 from support.ops_tensors import gradients
 
@@ -58,8 +61,63 @@ def test_accelerate_keeps_no_memory_that_inductors_graphs_would_reject(device, k
         assert pool.call_count == 1
 
 
-@pytest.mark.quick
-def test_accelerate_hands_back_what_it_does_not_take(device, launches):
+@pytest.fixture
+def in_python(monkeypatch):
+    """The first arguments of the calls that reach Python, which hands them all back."""
+    seen = []
+    monkeypatch.setattr(acceleration, "is_ordinary", seen.append)
+    with flatout.backend("auto"):
+        yield seen
+
+
+@pytest.mark.parametrize(
+    ("call", "rows", "is_admitted"),
+    [
+        (lambda x: x + x.t(), 2048, True),
+        (lambda x: x + x.t(), 2047, False),
+        (lambda x: x + x, 2048, False),
+        (lambda x: x.t() * 2, 2048, False),
+        (lambda x: x + x[0], 2048, True),
+        (lambda x: x + x.view(torch.int32), 2048, True),
+        (lambda x: x.exp(), 2048, False),
+        (lambda x: x.sin(), 2048, True),
+        (lambda x: x.half(), 2048, False),
+        (lambda x: x.view(torch.int32).long(), 2048, True),
+        (lambda x: x.t().contiguous(), 2048, True),
+        (lambda x: x.t().contiguous(), 64, False),
+        (lambda x: x.max(0), 512, True),
+        (lambda x: x.max(0), 511, False),
+        (lambda x: x.softmax(0), 1024, True),
+        (lambda x: x.requires_grad_().softmax(0), 64, False),
+        (lambda x: functional.layer_norm(x, [64], x[0]), 64, False),
+        (lambda x: x.cumsum(0), 2, True),
+    ],
+)
+def test_calls_that_would_be_handed_back_never_enter_python(
+    device, in_python, call, rows, is_admitted
+):
+    x = torch.rand(rows, rows, device=device)
+    expected = call(x)
+    with ops.accelerate():
+        actual = call(x)
+    assert bool(in_python) == is_admitted
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def test_a_model_trains_and_compiles_behind_the_gates(device, in_python):
+    model = torch.nn.Sequential(torch.nn.LayerNorm(6), torch.nn.Softmax(0)).to(device)
+    x = torch.randn(4, 6, device=device)
+    expected = gradients(model, x)
+    with ops.accelerate():
+        for each in (model, torch.compile(model, backend="aot_eager", dynamic=True)):
+            torch.testing.assert_close(gradients(each, x), expected)
+
+
+@pytest.mark.parametrize("has_gates", [False, True])
+def test_accelerate_hands_back_what_it_does_not_take(monkeypatch, device, launches, has_gates):
+    if not has_gates:
+        monkeypatch.setattr(gates, "_library", lambda: None)
+
     def program():
         x = torch.arange(6, device=device)
         doubles = x.double()
@@ -73,7 +131,6 @@ def test_accelerate_hands_back_what_it_does_not_take(device, launches):
     assert not launches
 
 
-@pytest.mark.quick
 def test_accelerate_nests_and_restores_even_after_an_error():
     before, untouched = registrations(), torch._C._dispatch_dump_table("aten::mm")
     with contextlib.suppress(KeyError), ops.accelerate("scan"):

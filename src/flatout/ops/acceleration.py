@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flatout.ops import differentiable
 from flatout.ops.elementwise import api as elementwise
 from flatout.ops.elementwise import copying
 from flatout.ops.indexing import api as indexing
@@ -22,9 +23,10 @@ from flatout.ops.scatter import api as scatter
 from flatout.ops.selection import api as selection
 from flatout.ops.softmaxes import api as softmaxes
 from flatout.runtime import private
-from flatout.runtime.backend import interpreting
+from flatout.runtime.backend import current_backend, interpreting, triton_installed
 from flatout.runtime.checks import check_choice
 from flatout.runtime.dispatch import is_ordinary
+from flatout.runtime.gates import Dense, Gate, gate_site
 
 _FAMILIES = {
     "scan": scan.REPLACEMENTS,
@@ -41,13 +43,23 @@ _FAMILIES = {
 }
 # These take the whole of an op that torch would cut into several, and bring their own gradients.
 _ABOVE_AUTOGRAD = ("softmax", "normalization", "interpolate")
+# Each stops only calls that its family would hand back. The other families hand back few.
+_GATES = {
+    "reduction": Gate(reduction.FEWEST_ELEMENTS),
+    "elementwise": Gate(elementwise.FEWEST_ELEMENTS, Dense.IF_MIXED),
+    "copy": Gate(copying.FEWEST_ELEMENTS, Dense.IF_WIDENING),
+    "selection": Gate(selection.FEWEST_ELEMENTS),
+    "scatter": Gate(scatter.FEWEST_ELEMENTS),
+    "softmax": Gate(differentiable.FEWEST_ELEMENTS),
+    "normalization": Gate(differentiable.FEWEST_ELEMENTS),
+}
 
 # A number that torch has wrapped in a tensor reaches Python unwrapped.
 _WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 _lock = threading.Lock()
 _open_blocks: Counter[str] = Counter()
-_libraries: dict[str, torch.library.Library] = {}
+_registrations: dict[str, ExitStack] = {}
 
 
 @contextmanager
@@ -59,8 +71,9 @@ def accelerate(*families: str) -> Iterator[None]:
     `index_add_`. This holds on every thread. Blocks may nest, and the last one to end restores
     torch's kernels.
 
-    Other ops are not touched, but a replaced op passes through Python even when it falls back to
-    torch, which about doubles the host time of a small call.
+    Small calls, and dense ones that torch does as well, go straight to torch, by a filter in C++
+    that takes some seconds to build on a machine's first use. It is left out if the backend is
+    `"triton"` when the block begins.
 
     Args:
         *families: Any of `"scan"`, `"reduction"`, `"elementwise"`, `"index"`, `"grid_sample"`,
@@ -82,7 +95,7 @@ def accelerate(*families: str) -> Iterator[None]:
 def _replaced(family: str) -> Iterator[None]:
     with _lock:
         if not _open_blocks[family]:
-            _libraries[family] = _register(family)
+            _registrations[family] = _register(family)
         _open_blocks[family] += 1
     try:
         yield
@@ -90,24 +103,36 @@ def _replaced(family: str) -> Iterator[None]:
         with _lock:
             _open_blocks[family] -= 1
             if not _open_blocks[family]:
-                private.unregister(_libraries.pop(family))
+                _registrations.pop(family).close()
 
 
-def _register(family: str) -> torch.library.Library:
+def _register(family: str) -> ExitStack:
+    """Closing the result restores torch's kernels."""
     device = "CPU" if interpreting() else "CUDA"
-    keys = [device, f"Autograd{device}"] if family in _ABOVE_AUTOGRAD else [device]
+    all_keys = [device, f"Autograd{device}"] if family in _ABOVE_AUTOGRAD else [device]
     library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings():
+    with ExitStack() as undo, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        undo.callback(private.unregister, library)
         for overload, attempt in _FAMILIES[family].items():
-            kernels = {
-                key: _with_fallback(overload, key, attempt)
-                for key in keys
-                if private.has_aten_kernel(f"aten::{overload}", key)
-            }
-            for key, kernel in kernels.items():  # Only now, since each hides torch's for both keys.
+            keys = [key for key in all_keys if private.has_aten_kernel(f"aten::{overload}", key)]
+            gate = _gate_for(family, overload)
+            # Take torch's kernels first, since a replacement hides them for both keys.
+            kernels = {key: _with_fallback(overload, key, attempt) for key in keys}
+            sites = [(undo.enter_context(gate_site(overload, key)), gate) for key in keys if gate]
+            for key, kernel in kernels.items():
                 library.impl(overload, kernel, key, with_keyset=True)
-    return library
+            for add, each in sites:
+                add(each)
+        return undo.pop_all()
+
+
+def _gate_for(family: str, overload: str) -> Gate | None:
+    has_kernels = triton_installed() and (interpreting() or torch.cuda.device_count())
+    gate = _GATES.get(family) if has_kernels and current_backend() != "triton" else None
+    if gate and overload in elementwise.COSTLY:
+        return Gate(gate.fewest)
+    return gate
 
 
 def _with_fallback(overload: str, key: str, attempt: Callable[..., Any]) -> Callable[..., Any]:

@@ -17,7 +17,7 @@ from flatout.runtime.private import apply_without_functorch, is_autocasting
 
 Tensors = Sequence[Any]  # None stands for an absent one.
 
-_FEWEST_ELEMENTS = 2**20
+FEWEST_ELEMENTS = 2**20
 # Eager's best kernels get through this many elements in the time that a call costs the host.
 _ELEMENTS_IN_A_CALL, _ELEMENTS_IN_BOTH_PASSES = 2**24, 2**27
 
@@ -82,7 +82,7 @@ def suits_kernels(input: Any, *others: Any, growth: float = 1) -> bool:
     """
     if type(input) not in PLAIN_TYPES or is_compiling():
         return False
-    if input.numel() * growth < _FEWEST_ELEMENTS and current_backend() != "triton":
+    if input.numel() * growth < FEWEST_ELEMENTS and current_backend() != "triton":
         return False
     return (
         is_ordinary(input)

@@ -1,4 +1,4 @@
-"""The machine's C compiler: for Triton's launchers, the CPU's fused loops, and one helper."""
+"""The machine's C compiler: for Triton's launchers, the CPU's fused loops, and two helpers."""
 
 import contextlib
 import ctypes
@@ -40,14 +40,16 @@ def build(source: str) -> ctypes.CDLL:
         return ctypes.CDLL(str(library))
 
 
-def build_against_torch(source: str) -> ctypes.PyDLL:
+def build_against_torch(source: str, *libraries: str) -> ctypes.PyDLL:
     """C++ `source` that includes torch's headers and Python's, loaded.
 
-    That takes two seconds, so the library is kept in Triton's cache, as its launchers are.
+    It links to `c10` and to these other `libraries` of torch. That takes seconds, so the result is
+    kept in Triton's cache, as its launchers are.
     """
     root = Path(torch.__file__).parent
     flags = ["-O2", "-std=c++20", "-DNDEBUG", f"-I{root}/include", f"-I{_python_headers()}"]
-    flags += ["-x", "c++", "-", f"-L{root}/lib", "-lc10", "-lstdc++"]
+    flags += ["-x", "c++", "-", f"-L{root}/lib"]
+    flags += [f"-l{name}" for name in ("c10", *libraries, "stdc++")]
     builds = (torch.__version__, torch.version.git_version, sys.version, platform.libc_ver())
     key = hashlib.sha256(repr((source, flags, builds, platform.machine())).encode()).hexdigest()
     cache = triton_cache(key)

@@ -25,8 +25,9 @@ from flatout.runtime.private import is_autocasting
 if TYPE_CHECKING:
     from flatout.ops.elementwise.plan import MapPlan
 
-_FEWEST_ELEMENTS = 2**22  # With no operand this long, eager is done before a launch returns.
+FEWEST_ELEMENTS = 2**22  # With no operand this long, eager is done before a launch returns.
 _FEWEST_IN_A_TILE = 256
+COSTLY = ("sin", "cos")  # In 16 bits, eager is short of the memory limit on these.
 TAKES_NUMBERS = ("add", "sub", "mul", "div")
 
 REPLACEMENTS: dict[str, Callable[..., Any]] = {}
@@ -48,7 +49,7 @@ def _unary(gives_floats: bool) -> Callable[[_Op], _Op]:
         def op(input: Tensor, *, out: Tensor | None = None) -> Tensor:
             raise_pending_fault()
             if out is None and type(input) in PLAIN_TYPES and not is_dynamo_compiling():
-                if input.numel() < _FEWEST_ELEMENTS and current_backend() != "triton":
+                if input.numel() < FEWEST_ELEMENTS and current_backend() != "triton":
                     return eager(input)
                 if (result := recall(name, input)) is not None:
                     return result
@@ -77,8 +78,8 @@ def _map_pair(
     if out is None and options is None and type(input) in PLAIN_TYPES and not is_dynamo_compiling():
         is_pair = type(other) in PLAIN_TYPES
         if (
-            input.numel() < _FEWEST_ELEMENTS
-            and (other.numel() < _FEWEST_ELEMENTS if is_pair else _is_number(other))
+            input.numel() < FEWEST_ELEMENTS
+            and (other.numel() < FEWEST_ELEMENTS if is_pair else _is_number(other))
             and current_backend() != "triton"
         ):
             return _EAGER[name](input, other)
@@ -89,8 +90,8 @@ def _map_pair(
 
 def _is_small(input: object, other: object = None) -> bool:
     return (
-        not (isinstance(input, Tensor) and input.numel() >= _FEWEST_ELEMENTS)
-        and not (isinstance(other, Tensor) and other.numel() >= _FEWEST_ELEMENTS)
+        not (isinstance(input, Tensor) and input.numel() >= FEWEST_ELEMENTS)
+        and not (isinstance(other, Tensor) and other.numel() >= FEWEST_ELEMENTS)
         and current_backend() != "triton"
     )
 
@@ -213,7 +214,7 @@ def _suits_eager(name: str, plan: "MapPlan", layouts: list[Layout]) -> bool:
     """
     is_one_run = len(plan.dims) == 1 and set(plan.dims[0].strides[: len(layouts)]) == {1}
     is_uniform = len({layout.dtype for layout in layouts}) == 1
-    is_costly = name in ("sin", "cos") and layouts[0].dtype.itemsize == 2
+    is_costly = name in COSTLY and layouts[0].dtype.itemsize == 2
     has_empty_tiles = plan.elements_per_program < _FEWEST_IN_A_TILE
     return (is_one_run and is_uniform and not is_costly) or has_empty_tiles
 

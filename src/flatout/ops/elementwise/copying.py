@@ -17,7 +17,7 @@ from flatout.runtime.faults import raise_pending_fault
 if TYPE_CHECKING:
     from flatout.ops.elementwise.plan import MapPlan
 
-_FEWEST_ELEMENTS = 2**21
+FEWEST_ELEMENTS = 2**21
 _FEWEST_IN_A_TILE = 256
 _WORDS = {2: torch.int16, 4: torch.int32}
 
@@ -46,7 +46,7 @@ def contiguous(
 
 
 def _is_large(tensor: Tensor) -> bool:
-    return tensor.numel() >= _FEWEST_ELEMENTS or current_backend() == "triton"
+    return tensor.numel() >= FEWEST_ELEMENTS or current_backend() == "triton"
 
 
 def _clone(source: Tensor, *, memory_format: torch.memory_format) -> Tensor | None:

@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 
 Dims = int | list[int] | tuple[int, ...] | None
 _FINDERS = ("max", "min")
-_FEWEST_ELEMENTS = 2**18  # Below this, eager is done before a launch returns, whatever the layout.
+FEWEST_ELEMENTS = 2**18  # Below this, eager is done before a launch returns, whatever the layout.
 _FEWEST_WITH_GRADIENTS = 2**23  # Those take a detour through Python, of some 50 µs.
 _FEWEST_SUMMED_IN_TWO_LAUNCHES = 2**23
 _LONGEST_SUMMED_IN_ONE_LAUNCH = 2048
@@ -137,7 +137,7 @@ def _suits_eager(name: str, input: Tensor, dim: Dims, dtype: torch.dtype | None 
     return is_dynamo_compiling() or (
         type(input) in PLAIN_TYPES
         and (
-            input.numel() < _FEWEST_ELEMENTS
+            input.numel() < FEWEST_ELEMENTS
             or input.is_cpu
             or (
                 input.numel() < _FEWEST_WITH_GRADIENTS and input.requires_grad and is_grad_enabled()

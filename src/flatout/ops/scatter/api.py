@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from flatout.ops.scatter.plan import ScatterPlan
 
 # With less, sorting costs more than torch's atomics do.
-_FEWEST_ELEMENTS, _NARROWEST_SLICE = 2**24, 32
+FEWEST_ELEMENTS, _NARROWEST_SLICE = 2**24, 32
 
 
 @takes_aliases
@@ -77,7 +77,7 @@ def sum_rows(rows: Tensor, ids: Tensor, size: int, *, asserts: bool) -> Tensor |
 
 
 def _is_large(source: Tensor) -> bool:
-    return source.numel() >= _FEWEST_ELEMENTS or current_backend() == "triton"
+    return source.numel() >= FEWEST_ELEMENTS or current_backend() == "triton"
 
 
 def _suit_kernels(source: Tensor, ids: Any) -> bool:

@@ -26,7 +26,7 @@ from flatout.runtime.faults import raise_pending_fault
 Pair = tuple[Tensor, Tensor]
 
 _DTYPES = KERNEL_DTYPES - {torch.int64, torch.bool}  # A key has 32 bits.
-_FEWEST_ELEMENTS = 2**18
+FEWEST_ELEMENTS = 2**18
 _FEWEST_LANES_FOR_EAGER = 16  # With more long lanes than this, its blocks beat a sort.
 
 
@@ -106,7 +106,7 @@ def _select(name: str, input: Tensor, arguments: tuple[Any, ...], out: Any) -> A
 
 
 def _is_large(input: Tensor) -> bool:
-    return (input.numel() >= _FEWEST_ELEMENTS and not input.is_cpu) or current_backend() == "triton"
+    return (input.numel() >= FEWEST_ELEMENTS and not input.is_cpu) or current_backend() == "triton"
 
 
 def _planned(name: str, input: Tensor, *arguments: Any) -> Plan | None:
