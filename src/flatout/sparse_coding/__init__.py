@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from flatout.sparse_coding.api import ConvergenceWarning, FistaResult, FistaSolver, fista
 from flatout.sparse_coding.learning import DictionaryLearner
+from flatout.sparse_coding.path import lasso_path
 from flatout.sparse_coding.pursuit import OmpResult, omp
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ __all__ = [
     "FistaSolver",
     "OmpResult",
     "fista",
+    "lasso_path",
     "omp",
 ]
 

@@ -18,7 +18,8 @@ from flatout.runtime.device import is_capturing, stream_id
 from flatout.runtime.faults import raise_pending_fault
 from flatout.runtime.precision import without_autocast
 from flatout.sparse_coding import reference
-from flatout.sparse_coding.chunks import choose_chunk_rows, solve_in_chunks
+from flatout.sparse_coding.chunks import choose_chunk_rows, solve_in_chunks, solve_to_sparse
+from flatout.sparse_coding.codes import reshaped, scaled
 from flatout.sparse_coding.gradients import ThroughSolution
 from flatout.sparse_coding.problem import (
     Options,
@@ -27,6 +28,7 @@ from flatout.sparse_coding.problem import (
     Solution,
     Solve,
     check_dictionary,
+    check_row_penalties,
     check_rows,
     check_step,
     checked_iterations,
@@ -55,7 +57,8 @@ class FistaResult:
 
     Attributes:
         codes: `[..., K]`. float64 if `x` or the dictionary is. Otherwise float32, also for fp16
-            and bf16 inputs, because rounding the codes would void the gap.
+            and bf16 inputs, because rounding the codes would void the gap. With `sparse`, a
+            coalesced COO tensor.
         gap: `[...]`, the duality gap over the objective. No codes have an objective that is lower
             by more than this share. NaN for a row that is not finite.
         converged: `[...]`, whether `gap <= tol`.
@@ -83,6 +86,7 @@ def fista(
     differentiable: bool = False,
     chunk_rows: int | None = None,
     progress: bool = True,
+    sparse: bool = False,
 ) -> FistaResult:
     """For each row of `x`, minimise ½‖x − dictionary·a‖² + lam·‖a‖₁ + ½·l2·‖a‖² over codes a.
 
@@ -94,7 +98,8 @@ def fista(
     Args:
         x: `[..., d]`, on the dictionary's device or in host memory.
         dictionary: `[d, K]`: atoms are columns. The work is done on its device.
-        lam: At least 0: a number, or a tensor that holds one, or one for each atom.
+        lam: At least 0: a number, or a tensor that holds one, or `[K]`, one for each atom. Or
+            `[..., 1]`, one above 0 for each row, which costs a copy of `x`.
         iterations: Without `tol`, how many to run: 100 by default. With `tol`, the most that a row
             may take: 10,000 by default.
         tol: Stop each row when its duality gap is at most this share of its objective. Rows that
@@ -105,13 +110,16 @@ def fista(
             is always measured in float32.
         step: A number or a one-element tensor, at most 1 / ‖dictionary‖₂². It is used as it is.
             The default is under that bound by about 1% or less, and with `tol` is 1.3 times that.
-        init: Codes to start from, `[..., K]`. With `positive`, negative ones start at 0.
+        init: Codes to start from, `[..., K]`, dense or sparse. With `positive`, negative ones
+            start at 0.
         l2: The weight of the elastic net's quadratic term.
         differentiable: Let gradients reach `x`, the dictionary and a tensor `lam`, by implicit
             differentiation of the solution. Otherwise the result is detached.
         chunk_rows: How many rows to solve at a time, which bounds the scratch memory. On a GPU,
             the default makes about 256 MB of codes.
         progress: On a terminal, show a bar if there is more than one chunk.
+        sparse: Return sparse codes, and hold only a chunk of them dense. It waits for the GPU, and
+            does not go with `differentiable` or `torch.compile`.
 
     Raises:
         ValueError: Shapes do not match, the dictionary is not finite, `lam` is negative or `step`
@@ -120,7 +128,7 @@ def fista(
             arrive another way, as through `.data`, make every code NaN.
     """
     options = Options(iterations, tol, positive, l2, chunk_rows, progress)
-    return _call(x, dictionary, init, lam, precision, step, options, differentiable, None)
+    return _call(x, dictionary, init, lam, precision, step, options, differentiable, sparse, None)
 
 
 class FistaSolver:
@@ -174,12 +182,13 @@ class FistaSolver:
         differentiable: bool = False,
         chunk_rows: int | None = None,
         progress: bool = True,
+        sparse: bool = False,
     ) -> FistaResult:
         """Solve for the rows of `x`. The arguments are those of `fista`."""
         options = Options(iterations, tol, positive, l2, chunk_rows, progress)
         return _call(
             x, self._dictionary, init, lam, self._precision, self._given_step, options,
-            differentiable, self._kept_step,
+            differentiable, sparse, self._kept_step,
         )  # fmt: skip
 
 
@@ -225,11 +234,28 @@ def _call(
     step: float | Tensor | None,
     options: Options,
     differentiable: bool,
+    sparse: bool,
     kept_step: _KeptStep | None,
 ) -> FistaResult:
     """`_solve`, as `torch.compile` and autograd see it."""
+    is_compiling = torch.compiler.is_compiling()
+    if sparse and (differentiable or is_compiling):
+        raise ValueError("sparse is True; it does not go with differentiable or torch.compile")
+    scales = None
+    if isinstance(lam, Tensor) and lam.ndim > 1 and lam.shape[-1] == 1:
+        # A row's codes grow with its x and its lam together, so all rows can share a lam of 1.
+        if not is_compiling:
+            check_dictionary(dictionary)
+            check_rows(x, dictionary, init)
+            check_row_penalties(lam, x)
+        with torch.set_grad_enabled(differentiable and torch.is_grad_enabled()):
+            scales = lam.to(x.device, codes_dtype(x, dictionary))
+            scales = scales + 0 * scales.detach().log()  # NaN, for one that the host has not seen.
+            x, lam = x / scales, 1.0
+        init = None if init is None else scaled(init.detach(), 1 / scales.detach())
+
     lam_tensor = lam if isinstance(lam, Tensor) else None
-    if torch.compiler.is_compiling():
+    if is_compiling:
         step_tensor = step if isinstance(step, Tensor) else None
         with torch.no_grad():
             codes, gap, counts = _solve_op(
@@ -237,9 +263,13 @@ def _call(
                 precision, step_tensor, step if step_tensor is None else None, *options,
             )  # fmt: skip
     else:
-        codes, gap, counts = _solve(x, dictionary, init, lam, precision, step, options, kept_step)
+        codes, gap, counts = _solve(
+            x, dictionary, init, lam, precision, step, options, kept_step, sparse
+        )
     if differentiable:
         codes = ThroughSolution.apply(codes, x, dictionary, lam_tensor, options.l2)
+    if scales is not None:
+        codes = scaled(codes, scales)
     tol = options.tol
     return FistaResult(codes) if tol is None else FistaResult(codes, gap, gap <= tol, counts)
 
@@ -253,8 +283,10 @@ def _solve(
     step: float | Tensor | None,
     options: Options,
     kept_step: _KeptStep | None,
+    sparse: bool = False,
 ) -> Solution:
     raise_pending_fault()
+    check_choice("sparse", sparse, (False, True))
     check_choice("precision", precision, get_args(Precision))
     check_dictionary(dictionary)
     check_rows(x, dictionary, init)
@@ -281,21 +313,22 @@ def _solve(
     features, atoms = dictionary.shape
     rows = math.prod(x.shape[:-1])
     chunk_rows = int(choose_chunk_rows(options.chunk_rows, max(features, atoms), device))
-    solution = empty_solution(x, dictionary, codes_only=tol is None)
-    if rows:
-        codes, gap, counts = solution
-        with without_autocast(device):
-            solve_in_chunks(
-                _choose_path(matrix, operands, precision, problem, min(rows, chunk_rows)),
-                x.detach().reshape(rows, features),
-                None if init is None else init.detach().reshape(rows, atoms),
-                Solution(codes.view(rows, atoms), _flat(gap), _flat(counts)),
-                device=device,
-                chunk_rows=chunk_rows,
-                show_progress=options.progress,
-            )
-        _warn_of_unconverged_rows(solution, problem)
-    return solution
+    solution = empty_solution(x, dictionary, codes_only=tol is None, sparse=sparse)
+    codes, gap, counts = solution
+    if not rows:
+        return solution._replace(codes=codes.to_sparse()) if sparse else solution
+    with without_autocast(device):
+        found = (solve_to_sparse if sparse else solve_in_chunks)(
+            _choose_path(matrix, operands, precision, problem, min(rows, chunk_rows)),
+            x.detach().reshape(rows, features),
+            None if init is None else reshaped(init.detach(), rows, atoms),
+            Solution(codes.view(rows, atoms), _flat(gap), _flat(counts)),
+            device=device,
+            chunk_rows=chunk_rows,
+            show_progress=options.progress,
+        )
+    _warn_of_unconverged_rows(solution, problem)
+    return solution if found is None else solution._replace(codes=reshaped(found, *codes.shape))
 
 
 def _prepare(dictionary: Tensor, dtype: torch.dtype) -> tuple[Tensor, Operands | None]:

@@ -1,13 +1,15 @@
 """Feeding rows to a solver a chunk at a time, from the device's memory or the host's."""
 
+import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from flatout.runtime.device import is_capturing, synchronize
 from flatout.runtime.progress import progress
+from flatout.sparse_coding.codes import rows_of
 from flatout.sparse_coding.problem import Solution, Solve
 
 _GPU_CHUNK_ELEMENTS = 1 << 26
@@ -35,31 +37,65 @@ def solve_in_chunks(
 ) -> None:
     """Fill in `solution`, which is beside `x`, with `solve`, which runs on `device`."""
     if len(x) <= chunk_rows and x.device == device:
-        solve(x, init, solution)
+        solve(x, None if init is None else init.to_dense(), solution)
         return
+    pending: _HostCopy | None = None
+    for rows, x_part, init_part in _chunks(x, init, device, chunk_rows, show_progress):
+        part = _map(solution, operator.itemgetter(rows))
+        if x.device == device:
+            solve(x_part, init_part, part)
+            continue
+        on_device = _empty_on(device, part)
+        solve(x_part, init_part, on_device)
+        # The host files the previous chunk away while the device works on this one.
+        previous, pending = pending, _HostCopy(on_device, part)
+        if previous is not None:
+            previous.finish()
+    if pending is not None:
+        pending.finish()
+
+
+def solve_to_sparse(
+    solve: Solve,
+    x: Tensor,
+    init: Tensor | None,
+    solution: Solution,
+    *,
+    device: torch.device,
+    chunk_rows: int,
+    show_progress: bool,
+) -> Tensor:
+    """As `solve_in_chunks`, but it returns the codes. Those of `solution` only give their shape."""
+    parts = []
+    for rows, x_part, init_part in _chunks(x, init, device, chunk_rows, show_progress):
+        part = _map(solution, operator.itemgetter(rows))
+        on_device = _empty_on(device, part)
+        solve(x_part, init_part, on_device)
+        parts.append(on_device.codes.to_sparse().to(x.device))
+        for field, found in zip(part[1:], on_device[1:], strict=True):
+            if field is not None and found is not None:
+                field.copy_(found)
+    return torch.cat(parts)
+
+
+def _chunks(
+    x: Tensor, init: Tensor | None, device: torch.device, chunk_rows: int, show_progress: bool
+) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
+    """Each chunk's rows, and those of `x` and `init`, dense and on `device`."""
     on_terminal = sys.stderr is not None and sys.stderr.isatty()
     show = show_progress and len(x) > chunk_rows and on_terminal and not is_capturing(device)
     with progress("Sparse coding", len(x), show=show) as advance:
-        pending: _HostCopy | None = None
         for start in range(0, len(x), chunk_rows):
-            rows = slice(start, start + chunk_rows)
-            part = _map(solution, lambda field, rows=rows: field[rows])
-            x_part = x[rows].to(device)
-            init_part = None if init is None else init[rows].to(device)
-            if x.device == device:
-                solve(x_part, init_part, part)
-                if show:  # Or the bar would count work that is only queued.
-                    synchronize(device)
-            else:
-                on_device = _map(part, lambda field: torch.empty_like(field, device=device))
-                solve(x_part, init_part, on_device)
-                # The host files the previous chunk away while the device works on this one.
-                previous, pending = pending, _HostCopy(on_device, part)
-                if previous is not None:
-                    previous.finish()
-            advance(len(x_part))
-        if pending is not None:
-            pending.finish()
+            rows = slice(start, min(start + chunk_rows, len(x)))
+            init_part = None if init is None else rows_of(init, rows).to(device).to_dense()
+            yield rows, x[rows].to(device), init_part
+            if show and x.device == device:  # Or the bar would count work that is only queued.
+                synchronize(device)
+            advance(rows.stop - start)
+
+
+def _empty_on(device: torch.device, like: Solution) -> Solution:
+    return _map(like, lambda field: field.new_empty(field.shape, device=device))
 
 
 class _HostCopy:

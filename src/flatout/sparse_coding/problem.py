@@ -31,6 +31,7 @@ _DEFAULT_CAP = 10_000
 # counted. These decide only whether bad values raise: those that get past make every code NaN.
 _finite_dictionaries = WeakIdKeyDictionary()
 _valid_penalties = WeakIdKeyDictionary()
+_valid_row_penalties = WeakIdKeyDictionary()
 _valid_steps = WeakIdKeyDictionary()
 
 
@@ -82,9 +83,15 @@ def codes_dtype(x: Tensor, dictionary: Tensor) -> torch.dtype:
     return torch.float64 if torch.float64 in (x.dtype, dictionary.dtype) else torch.float32
 
 
-def empty_solution(x: Tensor, dictionary: Tensor, *, codes_only: bool) -> Solution:
-    leading = x.shape[:-1]
-    codes = x.new_empty((*leading, dictionary.shape[1]), dtype=codes_dtype(x, dictionary))
+def empty_solution(
+    x: Tensor, dictionary: Tensor, *, codes_only: bool, sparse: bool = False
+) -> Solution:
+    """If `sparse`, the codes have a shape and a dtype, but no memory."""
+    leading, dtype = x.shape[:-1], codes_dtype(x, dictionary)
+    shape = (*leading, dictionary.shape[1])
+    codes = (
+        x.new_zeros((), dtype=dtype).expand(shape) if sparse else x.new_empty(shape, dtype=dtype)
+    )
     if codes_only:
         return Solution(codes, None, None)
     return Solution(codes, codes.new_empty(leading), codes.new_empty(leading, dtype=torch.int32))
@@ -115,6 +122,8 @@ def check_rows(x: Tensor, dictionary: Tensor, init: Tensor | None) -> None:
         check_same_device(dictionary=dictionary, x=x)
     if init is not None:
         check_tensor("init", init, dtypes=FLOATS)
+        if init.layout != torch.strided and init.dense_dim():
+            raise ValueError("init is partly dense; it must be sparse in all dimensions, or none")
         check_same_device(x=x, init=init)
         if init.shape != (expected := (*x.shape[:-1], atoms)):
             raise ValueError(f"init has shape {tuple(init.shape)}; it must be {expected}")
@@ -143,10 +152,21 @@ def checked_lam(lam: float | Tensor, dictionary: Tensor, dtype: torch.dtype) -> 
     atoms = dictionary.shape[1]
     check_tensor("lam", lam, dtypes=FLOATS)
     if lam.shape not in ((), (atoms,)):
-        raise ValueError(f"lam has shape {tuple(lam.shape)}; it must be a scalar or {(atoms,)}")
+        raise ValueError(
+            f"lam has shape {tuple(lam.shape)}; it must be a scalar, {(atoms,)} for each atom, "
+            "or [..., 1] for each row"
+        )
     if not _holds(lam, lambda values: values.isfinite() & (values >= 0), _valid_penalties):
         raise ValueError("lam holds a negative or non-finite value; each must be at least 0")
     return lam.detach().to(dictionary.device, dtype).expand(atoms).contiguous()
+
+
+def check_row_penalties(lam: Tensor, x: Tensor) -> None:
+    check_tensor("lam", lam, dtypes=FLOATS)
+    if lam.shape != (expected := (*x.shape[:-1], 1)):
+        raise ValueError(f"lam has shape {tuple(lam.shape)}; for each row, it must be {expected}")
+    if not _holds(lam, lambda values: values.isfinite() & (values > 0), _valid_row_penalties):
+        raise ValueError("lam holds a value that is not finite or not above 0, as a row's must be")
 
 
 def check_step(step: float | Tensor) -> None:
