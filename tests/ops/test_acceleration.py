@@ -3,6 +3,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch.nn import functional
 
 import flatout
@@ -111,6 +112,14 @@ def test_a_model_trains_and_compiles_behind_the_gates(device, in_python):
     with ops.accelerate():
         for each in (model, torch.compile(model, backend="aot_eager", dynamic=True)):
             torch.testing.assert_close(gradients(each, x), expected)
+
+
+def test_compilers_find_torchs_kernels_again_afterwards(device):
+    x = torch.ones(2, 2, device=device)
+    with enable_python_dispatcher():
+        with ops.accelerate():
+            x.clone().softmax(0)
+        assert x.clone().softmax(0).tolist() == [[0.5, 0.5]] * 2
 
 
 @pytest.mark.parametrize("has_gates", [False, True])

@@ -113,6 +113,8 @@ def _register(family: str) -> ExitStack:
     library = torch.library.Library("aten", "IMPL")
     with ExitStack() as undo, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for overload in _FAMILIES[family]:
+            undo.callback(private.forget_dispatch, overload)
         undo.callback(private.unregister, library)
         for overload, attempt in _FAMILIES[family].items():
             keys = [key for key in all_keys if private.has_aten_kernel(f"aten::{overload}", key)]

@@ -244,6 +244,13 @@ def unregister(library: torch.library.Library) -> None:
     library._destroy()
 
 
+@_from("torch")
+def forget_dispatch(overload: str) -> None:
+    """Compilers remember which key has an ATen overload's kernel, and crash if it has gone."""
+    name, _, variant = overload.partition(".")
+    getattr(getattr(torch.ops.aten, name), variant or "default")._dispatch_cache.clear()
+
+
 # Optimizers.
 
 unscale_and_check_ = _find("torch:_amp_foreach_non_finite_check_and_unscale_")
