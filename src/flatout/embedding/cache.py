@@ -9,6 +9,7 @@ from flatout.embedding.fused import FusedOptimizer, redirect_gradient
 from flatout.embedding.inputs import Unpooled
 from flatout.embedding.ops import runs_row_kernels
 from flatout.embedding.rules import states_in
+from flatout.embedding.tracing import is_exporting
 from flatout.runtime.backend import use_kernel
 from flatout.runtime.cache import cached
 from flatout.runtime.collectives import Ranks
@@ -73,7 +74,7 @@ class RowCache(nn.Module):
         hit, slots = self._find_spread(ids.flatten().long())
         hit = hit & (bags >= 0)
         own = self.weight.index_select(0, slots)
-        if fused is not None and self.weight.requires_grad:
+        if fused is not None and self.weight.requires_grad and not is_exporting():
             lr, (proxy, reports) = fused.proxies_of([self.weight], fused.core_count)
             own = redirect_gradient(own, proxy.index_select(0, slots), reports, lr, status)
         return torch.where(hit[:, None], own.to(rows.dtype), rows)
@@ -120,7 +121,7 @@ class RowCache(nn.Module):
     def _find_spread(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Misses are spread over the slots, or their zero gradients would queue for one address."""
         hit, slots = self.find(ids)
-        others = torch.arange(len(ids), device=ids.device) % len(self.ids)
+        others = torch.arange(ids.shape[0], device=ids.device) % len(self.ids)
         return hit, torch.where(hit, slots, others)
 
     def _other_slots(self, slots: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from flatout.embedding.inputs import (
 from flatout.embedding.reference import full_table
 from flatout.embedding.shapes import Layout, SavesLayout, resolve_shape
 from flatout.embedding.tables import BatchedTables
+from flatout.embedding.tracing import mark_as_leaf
 from flatout.runtime.checks import check_choice, check_integer
 from flatout.runtime.faults import raise_pending_fault
 
@@ -136,6 +137,7 @@ class TTEmbeddingBagCollection(SavesLayout):
             self._runs.append((stack, len(self._run_widths[stack])))
             self._run_widths[stack].append(sum(self.embedding_dims[table] for table in run))
         self.process_group = process_group
+        mark_as_leaf(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         refuse_weight(name)

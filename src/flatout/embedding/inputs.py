@@ -191,8 +191,10 @@ def check_bags(
 
 
 def check_ids(input: Tensor) -> None:
-    check_tensor("input", input, dtypes=_ID_DTYPES)
-    if input.numel() > _MOST_IDS:
+    if not isinstance(input, Tensor) or input.dtype not in _ID_DTYPES:
+        check_tensor("input", input, dtypes=_ID_DTYPES)
+    # An export runs no kernel, and would take the limit for a constraint on its dynamic sizes.
+    if not torch.compiler.is_exporting() and input.numel() > _MOST_IDS:
         raise ValueError(f"input has {input.numel()} ids; a call takes at most {_MOST_IDS}")
 
 

@@ -8,9 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from flatout.embedding import native, reference
+from flatout.embedding import exported, native, reference
 from flatout.embedding.fused import Accumulator, FreeList, FusedOptimizer, PendingStep, report
 from flatout.embedding.inputs import Batch, Spec, Unpooled
+from flatout.embedding.tracing import is_exporting
 from flatout.runtime.backend import use_kernel
 from flatout.runtime.cache import Scratch, cached
 from flatout.runtime.compiling import rehearsal
@@ -37,6 +38,8 @@ def look_up(
     contiguous.
     """
     if torch.compiler.is_compiling():
+        if is_exporting():
+            return exported.look_up(cores, batch, spec)
         lr, proxies = (None, []) if fused is None else fused.proxies_of(cores, 0)
         results = _TracedLookUp.apply(batch, spec, validate, lr, *cores, *proxies)
         return Unpooled(*results) if spec.pooling == "none" else results[0]

@@ -23,6 +23,7 @@ from flatout.embedding.inputs import (
 )
 from flatout.embedding.ops import look_up, pool
 from flatout.embedding.rules import RULES, Rule, State, states_in
+from flatout.embedding.tracing import is_exporting, mark_as_leaf
 from flatout.runtime.cache import Scratch
 from flatout.runtime.checks import (
     FLOATS,
@@ -100,6 +101,7 @@ class BatchedTables(nn.Module):
         self._place()
         self.register_load_state_dict_post_hook(BatchedTables._place)
         BatchedTables.reset_parameters(self)
+        mark_as_leaf(self)
 
     @property
     def fused_optimizer(self) -> str | None:
@@ -292,7 +294,9 @@ class BatchedTables(nn.Module):
     def _for_torch_ops(self, parameters: Sequence[Tensor], first: int = 0) -> list[Tensor]:
         """The parameters from `first` on, such that their gradients reach the fused step if any."""
         fused = self._active_optimizer()
-        return list(parameters) if fused is None else fused.redirect(parameters, first)
+        if fused is None or is_exporting():
+            return list(parameters)
+        return fused.redirect(parameters, first)
 
     def _provide_for_rule(self) -> None:
         rule, cache = self._fused.rule, self.cache
@@ -368,6 +372,19 @@ class BatchedTables(nn.Module):
         self._place()
         self._scratch.clear()
         return self
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        """A table without a fused optimizer passes over the state of one, in torch's own copy."""
+        if self._fused.rule is None:
+            unused = tuple(
+                f"{prefix}{owner}{name}."
+                for name in self._rules
+                if not hasattr(self, name)
+                for owner in ("", "cache.")
+            )
+            for key in [key for key in state if key.startswith(unused)]:
+                del state[key]
+        super()._load_from_state_dict(state, prefix, *others)
 
     def __setattr__(self, name: str, value: Any) -> None:
         refuse_weight(name)
