@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import flatout
 from flatout.compat import tt_embeddings_ops
-from flatout.embedding import TTEmbedding, TTEmbeddingBag, TTEmbeddingBagCollection
+from flatout.embedding import EmbeddingBag, TTEmbedding, TTEmbeddingBag, TTEmbeddingBagCollection
 from support.embedding_oracle import assert_close, raise_any_fault, small_bag
 from support.interpreter import patch_language_once_a_launch, skip_overflow_checks
 from support.ranks import run_on_ranks
@@ -210,6 +210,18 @@ def compiled_and_sharded(device, group):
     return results
 
 
+def sparse_gradients(ranks, device, wrap=lambda table: table):
+    """Those of a drop-in with `sparse=True`, summed over two passes."""
+    torch.manual_seed(0)
+    table = EmbeddingBag(57, 16, sparse=True, rank=2, device=device)
+    wrapped = wrap(table)
+    with flatout.backend("reference"):
+        for step in (0, 2):
+            (softplus(wrapped(*batch(step, ranks, device))).sum() / len(ranks)).backward()
+    assert all(core.grad.is_sparse for core in table.parameters())
+    return {name: core.grad.to_dense().cpu() for name, core in table.named_parameters()}
+
+
 def job(device):
     if device.type == "cpu":  # A rank has no conftest.
         skip_overflow_checks()
@@ -220,6 +232,7 @@ def job(device):
         with flatout.backend(backend):
             results[name] = fit(model, DistributedDataParallel(model, **options), [rank], device)
     results |= with_a_bad_batch_on_the_last_rank(device) | on_groups_of_their_own(device)
+    results["sparse"] = sparse_gradients([rank], device, DistributedDataParallel)
     return results
 
 
@@ -303,6 +316,11 @@ def test_compiled_replicas_match_one_process(ranks, device):
 def test_a_compiled_table_finds_ddp_by_itself(ranks, device):
     expected = one_step_alone(LAST_TWO, 2, device)
     assert_equal_replicas([results["no set-up"] for results in ranks[-2:]], expected)
+
+
+def test_sparse_gradients_are_averaged(ranks, device):
+    expected = sparse_gradients(range(len(ranks)), device)
+    assert_equal_replicas([results["sparse"] for results in ranks], expected)
 
 
 def test_a_process_group_must_be_one():

@@ -74,6 +74,12 @@ def error_left_by_padding(
     return math.sqrt(max_error**2 - lost**2)
 
 
+def error_without_row(error: float, weight: Tensor, row: int) -> float:
+    """What is left of a relative error once `row`, which was taken as zeros, is exact."""
+    total = _energy(weight)
+    return math.sqrt(max(error**2 - _energy(weight[row][None]) / total, 0.0)) if total else 0.0
+
+
 def _energy(matrix: Tensor) -> float:
     return sum(float(piece.square().sum()) for piece in _column_pieces(matrix.T))
 

@@ -25,6 +25,22 @@ class Shape(NamedTuple):
     q_shapes: tuple[int, ...]
     ranks: tuple[int, ...]
 
+    def width(self) -> int:
+        return math.prod(self.q_shapes)
+
+    def elements(self) -> int:
+        """How many numbers the cores hold."""
+        sizes = zip(self.p_shapes, (1, *self.ranks), self.q_shapes, (*self.ranks, 1), strict=True)
+        return sum(map(math.prod, sizes))
+
+    def with_usable_ranks(self) -> "Shape":
+        """No rank above the shorter side of the matrix that TT-SVD cuts there."""
+        sizes = [p * q for p, q in zip(self.p_shapes, self.q_shapes, strict=True)]
+        ranks = [1]
+        for k, rank in enumerate(self.ranks):
+            ranks.append(min(rank, ranks[-1] * sizes[k], math.prod(sizes[k + 1 :])))
+        return self._replace(ranks=tuple(ranks[1:]))
+
 
 def resolve_shape(
     num_embeddings: int,
