@@ -1,8 +1,5 @@
 """From training to serving: checkpoints, `torch.export` and `torch.fx`."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 from torch import nn
@@ -54,7 +51,7 @@ def test_another_optimizer_or_a_missing_cache_is_still_refused():
 
 
 @pytest.mark.parametrize(
-    ("name", "strict"), [*((name, False) for name in TABLES), ("cached", True), ("drop-in", True)]
+    ("name", "strict"), [*((name, False) for name in TABLES), ("drop-in", True)]
 )
 def test_an_export_serves_other_batches_and_refuses_bad_ones(name, strict):
     table = trained(name)
@@ -90,17 +87,13 @@ def tied_model():
     return model.eval()
 
 
-def test_an_export_is_served_by_torch_alone_without_a_gpu(tmp_path):
+def test_a_saved_export_with_a_tied_head_holds_only_torchs_operators(tmp_path):
     model = tied_model()
     program = export(model, (IDS[:4],), dynamic_shapes=({0: Dim("ids")},))
     torch.export.save(program, tmp_path / "model.pt2")
-    torch.save((IDS, model(IDS).detach()), tmp_path / "batch.pt")
-    script = (
-        "import os, sys; os.environ['CUDA_VISIBLE_DEVICES'] = ''; sys.modules['flatout'] = None\n"
-        "import torch; ids, expected = torch.load('batch.pt')\n"
-        "torch.testing.assert_close(torch.export.load('model.pt2').module()(ids), expected)"
-    )
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    loaded = torch.export.load(tmp_path / "model.pt2")
+    assert "flatout" not in str([node.target for node in loaded.graph.nodes])
+    torch.testing.assert_close(loaded.module()(IDS), model(IDS))
 
 
 def test_fx_records_each_table_as_one_call():

@@ -186,7 +186,7 @@ class Embedding(DenseOrTrain, nn.Embedding):
         q_shapes: As for `TTEmbeddingBag`.
         **options: `init_std`, `fused_optimizer`, `lr`, `eps`, `grad_scaler`, `cache_size`,
             `validate` and `process_group`, as for `TTEmbeddingBag`. Only a train has a fused step,
-            so a table with a `fused_optimizer` is never dense.
+            so a table with a `fused_optimizer` is never dense. A dense one uses only `init_std`.
 
     Attributes:
         tt (TTEmbedding | None): The train; or `None` for a dense table, which has a `weight`.
