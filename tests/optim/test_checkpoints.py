@@ -28,6 +28,7 @@ TORCHS = {f"torch.{name}": getattr(torch.optim, name) for name in OURS if name i
 SAME_STATE = [
     {prefix + name for prefix in ("", "torch.") for name in ("Adam", "AdamW", "RAdam")},
     *({name, f"torch.{name}"} for name in ("SGD", "NAdam", "RMSprop", "Adagrad", "Muon")),
+    *({name, f"torch.{name}"} for name in ("Adadelta", "Adamax", "ASGD", "Rprop")),
     *(
         {name, f"heavyball.{name}"}
         for name, cls in OURS.items()

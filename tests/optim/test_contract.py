@@ -1,19 +1,22 @@
 import functools
 
 import pytest
+import torch
 
 from flatout import optim
-from support.optim_contract import OptimizerContract
+from support.optim_contract import OptimizerContract, assert_identical, joined, make_params, train
 
 SETTINGS = {
     "SGD": {"lr": 0.02, "momentum": 0.9},
     "Adagrad": {"lr": 0.3},
+    "Adadelta": {"lr": 10.0},
+    "ASGD": {"lr": 0.02, "t0": 1},
     **{
         name: {"lr": 0.05}
         for name in (
             *("Adam", "AdamW", "NAdam", "RAdam", "RMSprop", "Lion", "ADOPT", "AdEMAMix", "LaProp"),
             *("SignLaProp", "OrthoLaProp", "LaPropOrtho", "AdamC", "UnscaledAdamW", "SUDSAdamW"),
-            *("HyperBallAdamW", "SFAdamW", "MSAMLaProp"),
+            *("HyperBallAdamW", "SFAdamW", "MSAMLaProp", "Adamax"),
         )
     },
 }
@@ -28,3 +31,19 @@ class TestElementwise(OptimizerContract):
     @pytest.fixture(params=[pytest.param(x, marks=QUICK.get(x, ())) for x in SETTINGS])
     def make(self, request):
         return functools.partial(getattr(optim, request.param), **SETTINGS[request.param])
+
+
+class TestRprop(OptimizerContract):
+    @pytest.fixture
+    def make(self):
+        return functools.partial(optim.Rprop, lr=0.05)
+
+    def test_follows_a_scheduler_with_a_float_or_a_tensor_lr(self, make, device):
+        """As in torch, only the first step reads lr."""
+        params, twins = (make_params(self.shapes, device) for _ in range(2))
+        optimizer = make(params, lr=torch.tensor(0.25, device=device))
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        for step in range(4):
+            train(optimizer, params, [step])
+            scheduler.step()
+        assert_identical(joined(params), train(make(twins, lr=0.25), twins, 4))

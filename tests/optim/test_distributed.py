@@ -26,6 +26,7 @@ SCENARIOS = {
     **{name: (name, {}, False) for name in ("SGD", "NAdam", "RAdam", "RMSprop", "Adagrad", "Lion")},
     **{name: (name, {}, False) for name in ("ADOPT", "AdEMAMix", "SFAdamW", "MSAMLaProp", "AdamC")},
     **{name: (name, {}, False) for name in ("SignLaProp", "LaPropOrtho", "HyperBallAdamW")},
+    **{name: (name, {}, False) for name in ("Adadelta", "Adamax", "ASGD", "Rprop")},
     "SUDSAdamW": ("SUDSAdamW", {}, True),
     "norms": ("AdamW", {**NORMS, "update_clipping": "rms_normalize", "ema_decay": 0.5}, True),
 }
@@ -36,6 +37,7 @@ CLASSES = {
             *("SGD", "Adam", "AdamW", "NAdam", "RAdam", "RMSprop", "Adagrad", "Lion", "ADOPT"),
             *("AdEMAMix", "LaProp", "SignLaProp", "OrthoLaProp", "LaPropOrtho", "AdamC"),
             *("UnscaledAdamW", "SUDSAdamW", "HyperBallAdamW", "SFAdamW", "MSAMLaProp"),
+            *("Adadelta", "Adamax", "ASGD", "Rprop"),
         )
     },
     "heavyball.AdamW": heavyball.AdamW,

@@ -24,8 +24,13 @@ VARIANTS = [
     ("RMSprop", {"centered": True, "momentum": 0.5, "weight_decay": 0.1, "maximize": True}),
     ("Adagrad", {}),
     ("Adagrad", {"lr_decay": 0.2, "weight_decay": 0.1, "initial_accumulator_value": 0.5}),
+    ("Adadelta", {"rho": 0.5, "eps": 0.01, "weight_decay": 0.1, "maximize": True}),
+    ("Adamax", {"lr": 0.1, "betas": (0.8, 0.7), "eps": 0.1, "weight_decay": 0.1}),
+    ("ASGD", {"lr": 0.1, "lambd": 0.5, "alpha": 1.5, "t0": 2, "weight_decay": 0.1}),
+    ("Rprop", {"lr": 0.1, "etas": (0.3, 1.5), "step_sizes": (0.02, 0.2), "maximize": True}),
 ]
 NAMES = sorted({name for name, _ in VARIANTS})
+FP32_SCALARS = ("NAdam", "ASGD")  # torch keeps Π, and η, in fp32.
 each_variant = pytest.mark.parametrize(("name", "settings"), VARIANTS)
 
 
@@ -47,7 +52,7 @@ def test_the_reference_follows_torch(name, settings, device):
     ours, theirs = (
         trajectory(x, name, settings, device, torch.float64) for x in (optim, torch.optim)
     )
-    assert relative_error(ours, theirs) < (1e-6 if name == "NAdam" else 1e-11)  # Its Π is fp32.
+    assert relative_error(ours, theirs) < (1e-6 if name in FP32_SCALARS else 1e-11)
 
 
 @each_variant
@@ -83,6 +88,20 @@ def test_loads_a_checkpoint_that_torch_began(name, settings, device):
     ours.load_state_dict(theirs.state_dict())  # Live, so the two must not end up sharing memory.
     actual, expected = train(ours, copies, [2, 3]), train(theirs, params, [2, 3])
     assert relative_error(actual - start, expected - start) < 1e-4
+
+
+def test_asgd_averages_the_weights_as_torch_does_under_a_scheduler(device, backend):
+    means = []
+    for library in (optim, torch.optim):
+        params = make_params(SHAPES[:2], device)
+        optimizer = library.ASGD(params, lr=0.5, lambd=0.1, t0=1)
+        scheduler = lr_scheduler.ExponentialLR(optimizer, 0.7)
+        for step in range(5):
+            train(optimizer, params, [step])
+            scheduler.step()
+        means.append(joined(optimizer.state[param]["ax"] for param in params))
+    assert relative_error(*means) < 1e-6
+    assert relative_error(means[0], joined(params)) > 0.01
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -233,6 +252,12 @@ def test_max_grad_norm_is_torchs_clip_over_all_groups_and_dtypes(device, backend
         ("Adagrad", {"initial_accumulator_value": -1}),
         ("RMSprop", {"alpha": -1}),
         ("RMSprop", {"alpha": 1.5}),
+        ("Adadelta", {"rho": 1.1}),
+        ("ASGD", {"lambd": -1}),
+        ("ASGD", {"palm": True}),
+        ("Rprop", {"etas": (0.5, 1.0)}),
+        ("Rprop", {"etas": 0.5}),
+        ("Rprop", {"step_sizes": (1.0, 0.5)}),
         ("Lion", {"palm": True}),
         ("AdEMAMix", {"betas": (0.9, 0.99)}),
         ("AdamC", {"max_lr": 0}),

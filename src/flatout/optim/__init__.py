@@ -1,7 +1,19 @@
 """Optimizers that run as fused kernels at the memory limit. See docs/optimizers.md."""
 
 from flatout.optim import rules
-from flatout.optim.classic import SGD, Adagrad, Adam, AdamW, NAdam, RAdam, RMSprop
+from flatout.optim.classic import (
+    ASGD,
+    SGD,
+    Adadelta,
+    Adagrad,
+    Adam,
+    Adamax,
+    AdamW,
+    NAdam,
+    RAdam,
+    RMSprop,
+    Rprop,
+)
 from flatout.optim.linalg.newton_schulz import orthogonalize
 from flatout.optim.matrix.muon.optimizers import Muon, MuonAdamW, MuonLaProp, Scion
 from flatout.optim.matrix.psgd.optimizers import LATHER, PSGDLRA, PSGDPRO, QSGD, PSGDKron
@@ -39,6 +51,7 @@ from flatout.optim.wrappers import SAMWrapper, SplitOpt
 
 __all__ = [
     "ADOPT",
+    "ASGD",
     "KLSOAP",
     "LATHER",
     "PSGDLRA",
@@ -48,10 +61,12 @@ __all__ = [
     "SOAP",
     "SOLP",
     "AdEMAMix",
+    "Adadelta",
     "Adagrad",
     "Adam",
     "AdamC",
     "AdamW",
+    "Adamax",
     "HeavyKLSOAP",
     "HeavyKLShampoo",
     "HeavySOAP",
@@ -73,6 +88,7 @@ __all__ = [
     "PSGDKron",
     "RAdam",
     "RMSprop",
+    "Rprop",
     "SAMWrapper",
     "SFAdamW",
     "SOAPAdEMAMix",

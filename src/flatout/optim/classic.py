@@ -4,6 +4,7 @@
 captured. The keyword-only extras are those of `Options`.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any, Unpack
 
@@ -27,8 +28,6 @@ class _Classic(Optimizer, betas=2, like_torch=True):
     def _check_group(self, group: dict[str, Any]) -> None:
         super()._check_group(group)
         check_choice("differentiable", group["differentiable"], (False,))
-        if "alpha" in group:
-            check_hyper("alpha", group["alpha"], at_least=0, at_most=1)
         for name in ("momentum_decay", "lr_decay"):
             if name in group:
                 check_hyper(name, group[name], at_least=0)
@@ -303,6 +302,10 @@ class RMSprop(_Classic, rule=_after_decay(rules.rmsprop, rules.momentum)):
             fused=fused,
         )
 
+    def _check_group(self, group: dict[str, Any]) -> None:
+        super()._check_group(group)
+        check_hyper("alpha", group["alpha"], at_least=0, at_most=1)
+
 
 class Adagrad(_Classic, rule=_after_decay(rules.adagrad), takes_sparse=True):
     """p ← p − lr·g / (√s + eps), with s ← s + g² (Duchi, Hazan and Singer, 2011).
@@ -353,3 +356,182 @@ class Adagrad(_Classic, rule=_after_decay(rules.adagrad), takes_sparse=True):
         super()._start_group(group)
         for param, program in zip(group["params"], self._programs(group), strict=True):
             complete_state(program, param, self.state[param])
+
+
+class Adadelta(_Classic, rule=_after_decay(rules.adadelta)):
+    """p ← p − lr·Δ, with Δ = g·√(u + eps) / √(v + eps) (Zeiler, arXiv 1212.5701).
+
+    v and u are moving averages of g² and of Δ². Arguments are `torch.optim.Adadelta`'s, and the
+    common ones are as in `Adam`.
+
+    Args:
+        rho: The decay rate of both averages, in [0, 1].
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-6,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        *,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        self._build(
+            params,
+            options,
+            lr=lr,
+            rho=rho,
+            eps=eps,
+            weight_decay=weight_decay,
+            foreach=foreach,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+        )
+
+    def _check_group(self, group: dict[str, Any]) -> None:
+        super()._check_group(group)
+        check_hyper("rho", group["rho"], at_least=0, at_most=1)
+
+
+class Adamax(_Classic, rule=_after_decay(rules.adamax)):
+    """p ← p − lr·m̂ / u, with u ← max(β2·u, |g| + eps) (Kingma and Ba, arXiv 1412.6980).
+
+    Arguments are `torch.optim.Adamax`'s, and as in `Adam`.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 2e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        *,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        self._build(
+            params,
+            options,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            foreach=foreach,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+        )
+
+
+class ASGD(_Classic, rule=_after_decay(), apply=rules.averaged_descent):
+    """p ← p(1 − `lambd`·η) − η·g, with a mean of the weights (Polyak and Juditsky, 1992).
+
+    The mean is `state[param]["ax"]`. Arguments are `torch.optim.ASGD`'s, and the common ones are as
+    in `Adam`.
+
+    Args:
+        lambd: After step t, η = lr / (1 + `lambd`·lr·t)^`alpha`. So a new lr acts one step late.
+        alpha: The power with which η falls.
+        t0: The step at which averaging starts. Until then the mean is a copy of the weights.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        lambd: float = 1e-4,
+        alpha: float = 0.75,
+        t0: float = 1e6,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        capturable: bool = False,
+        *,
+        fused: bool | None = None,
+        **options: Any,
+    ) -> None:
+        self._build(
+            params,
+            options,
+            lr=lr,
+            lambd=lambd,
+            alpha=alpha,
+            t0=t0,
+            weight_decay=weight_decay,
+            maximize=maximize,
+            foreach=foreach,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+        )
+
+    def _check_group(self, group: dict[str, Any]) -> None:
+        super()._check_group(group)
+        check_hyper("lambd", group["lambd"], at_least=0)
+        check_hyper("alpha", group["alpha"])
+        check_hyper("t0", group["t0"])
+        check_choice("palm", group["palm"], (False,))  # It would take `alpha` for a decay rate.
+
+
+class Rprop(_Classic, rule=_after_decay(rules.rprop)):
+    """p ← p − s·sign(g), with a step size s for each element (Riedmiller and Braun, 1993).
+
+    Arguments are `torch.optim.Rprop`'s, and the common ones are as in `Adam`.
+
+    Args:
+        lr: Where s starts. Later values of lr, and so schedulers, have no effect.
+        etas: The factors of s when g changes its sign, in (0, 1), and when it keeps it, above 1.
+        step_sizes: The least and the greatest s.
+        weight_decay: λ, which torch's class lacks. λp is added to the gradient.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        etas: tuple[float, float] = (0.5, 1.2),
+        step_sizes: tuple[float, float] = (1e-6, 50),
+        *,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        self._build(
+            params,
+            options,
+            lr=lr,
+            etas=etas,
+            step_sizes=step_sizes,
+            weight_decay=weight_decay,
+            foreach=foreach,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+        )
+
+    def _check_group(self, group: dict[str, Any]) -> None:
+        super()._check_group(group)
+        for name in ("etas", "step_sizes"):
+            if not isinstance(group[name], tuple | list) or len(group[name]) != 2:
+                raise ValueError(f"{name} is {group[name]!r}; it must be a tuple of 2 numbers")
+        check_hyper("etas[0]", group["etas"][0], above=0, below=1)
+        check_hyper("etas[1]", group["etas"][1], above=1)
+        least, greatest = group["step_sizes"]
+        check_hyper("step_sizes[0]", least, at_least=0)
+        if greatest != math.inf:
+            check_hyper("step_sizes[1]", greatest, at_least=float(least))

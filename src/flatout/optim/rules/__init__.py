@@ -33,6 +33,7 @@ from flatout.optim.compiler.tracing import Rule, State, Step
 from flatout.optim.rules.clipping import CLIPPINGS
 from flatout.optim.rules.compose import branch, chain, identity, route, using
 from flatout.optim.rules.descent import (
+    averaged_descent,
     corrected_weight_decay,
     coupled_weight_decay,
     descend,
@@ -42,8 +43,10 @@ from flatout.optim.rules.descent import (
 )
 from flatout.optim.rules.geometry import graft, grafted_sign, orthogonal_to_param, suds
 from flatout.optim.rules.moments import (
+    adadelta,
     adagrad,
     adam,
+    adamax,
     ademamix,
     adopt,
     laprop,
@@ -53,6 +56,7 @@ from flatout.optim.rules.moments import (
     normalize_by_rms,
     radam,
     rmsprop,
+    rprop,
     unscaled_adam,
 )
 
@@ -62,10 +66,13 @@ __all__ = [
     "State",
     "Step",
     "Value",
+    "adadelta",
     "adagrad",
     "adam",
+    "adamax",
     "ademamix",
     "adopt",
+    "averaged_descent",
     "branch",
     "chain",
     "clamp",
@@ -93,6 +100,7 @@ __all__ = [
     "rms",
     "rmsprop",
     "route",
+    "rprop",
     "schedule_free",
     "sign",
     "signbit",

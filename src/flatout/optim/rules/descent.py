@@ -32,6 +32,23 @@ def corrected_weight_decay(update: Value, step: Step) -> Value:
     return update
 
 
+def averaged_descent(update: Value, step: Step) -> Value:
+    """Descend at a falling rate, and average the weights after step `t0` (Polyak and Juditsky).
+
+    Also reads `lambd` and `alpha`. As in torch, each step sets the rate and the share of the next.
+    """
+    lr, lambd = step.lr, step.hyper("lambd")
+    rate, share = step.state("eta", kind="scalar"), step.state("mu", kind="scalar", init=1.0)
+    step.lr = where(step.count == 1, lr, rate.value)
+    step.param = _descended(step.param * (1 - lambd * step.lr), update, step)
+    mean = step.state("ax", kind="weights")
+    blended = mean.value + (step.param - mean.value) * share.value
+    mean.value = where(share.value == 1, step.param, blended)
+    rate.value = lr / (1 + lambd * lr * step.count) ** step.hyper("alpha")
+    share.value = 1 / maximum(step.count - step.hyper("t0"), 1)
+    return update
+
+
 def schedule_free(update: Value, step: Step) -> Value:
     """Descend with z, and hold p between z and its running average (arXiv 2405.15682).
 

@@ -7,6 +7,7 @@ By default they store raw averages and add eps to the root, as `torch.optim` doe
 import math
 
 from flatout.optim.compiler.graph import (
+    ONE,
     Value,
     clamp,
     exp,
@@ -191,6 +192,44 @@ def adagrad(update: Value, step: Step) -> Value:
     if step.enabled("lr_decay"):
         step.lr /= 1 + (step.count - 1) * step.hyper("lr_decay")
     return update / _guarded_root(total.value, step)
+
+
+def adadelta(update: Value, step: Step) -> Value:
+    """g times the size of past updates, over that of gradients (Zeiler, arXiv 1212.5701).
+
+    Reads `rho` and `eps`.
+    """
+    rho, eps = step.hyper("rho"), step.hyper("eps")
+    square = step.average("square_avg", update * update, rho, kind="square")
+    past = step.state("acc_delta", kind="square")
+    delta = update * sqrt(past.value + eps) / sqrt(square + eps)
+    past.value = past.value * rho + delta * delta * (1 - rho)
+    return delta
+
+
+def adamax(update: Value, step: Step) -> Value:
+    """m̂ over a fading maximum of |g| (Kingma and Ba, arXiv 1412.6980). Reads `betas` and `eps`."""
+    mean = first_moment(update, step)
+    peak = step.state("exp_inf", kind="square")
+    peak.value = maximum(peak.value * step.hyper("betas")[1], abs(update) + step.hyper("eps"))
+    return mean / peak.value
+
+
+def rprop(update: Value, step: Step) -> Value:
+    """The sign of g, times a length that grows while that sign lasts (Riedmiller and Braun, 1993).
+
+    Reads `etas` and `step_sizes`. The lengths start at lr, and take its place from then on.
+    """
+    shrink, grow = step.hyper("etas")
+    last, length = step.state("prev"), step.state("step_size", kind="square")
+    agreement = update * last.value
+    factor = where(agreement > 0, grow, where(agreement < 0, shrink, 1))
+    before = where(step.count == 1, step.lr, length.value)
+    length.value = clamp(before * factor, *step.hyper("step_sizes"))
+    # After a turn the element rests, and the zero keeps its next step from shrinking again.
+    last.value = where(agreement < 0, 0, update)
+    step.lr = Value(ONE)
+    return sign(last.value) * length.value
 
 
 def _debiased(beta: Value, count: Value) -> Value:

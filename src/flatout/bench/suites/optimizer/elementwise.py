@@ -29,18 +29,24 @@ from flatout.runtime.private import foreach_abs_, foreach_mul_, set_grad
 
 # How many tensors of the parameter's size each optimizer keeps.
 STATE_COUNTS = {
-    **dict.fromkeys(("SGD", "RMSprop", "Adagrad", "Lion", "HyperBallAdamW"), 1),
+    **dict.fromkeys(("SGD", "RMSprop", "Adagrad", "ASGD", "Lion", "HyperBallAdamW"), 1),
     **dict.fromkeys(("Adam", "AdamW", "NAdam", "RAdam", "ADOPT", "AdamC", "SFAdamW"), 2),
     **dict.fromkeys(("LaProp", "SignLaProp", "OrthoLaProp", "LaPropOrtho", "UnscaledAdamW"), 2),
+    **dict.fromkeys(("Adadelta", "Adamax", "Rprop"), 2),
     **dict.fromkeys(("AdEMAMix", "SUDSAdamW", "MSAMLaProp"), 3),
 }
 _FUSED_IN_TORCH = ("SGD", "Adam", "AdamW")
 _CHECKED_STEPS = 3
 # Large beside the parameters, so that an update stands clear of their rounding in 16 bits.
 _COMMON = {"lr": 0.02, "weight_decay": 0.01}
-# For the same end, HyperBall needs another rate as its own is relative to the parameters, and ADOPT
-# as its clipped steps nearly cancel.
-_OWN_SETTINGS = {"SGD": {"momentum": 0.9}, "HyperBallAdamW": {"lr": 0.5}, "ADOPT": {"lr": 0.1}}
+# For the same end, HyperBall needs another rate as its own is relative to the parameters, ADOPT
+# as its clipped steps nearly cancel, and Adadelta as its first steps are of the size of √eps.
+_OWN_SETTINGS = {
+    "SGD": {"momentum": 0.9},
+    "HyperBallAdamW": {"lr": 0.5},
+    "ADOPT": {"lr": 0.1},
+    "Adadelta": {"lr": 10.0},
+}
 
 
 def step_case(name: str, scenario: Scenario, peers: Peers, device: torch.device) -> Case:
@@ -121,7 +127,9 @@ def _candidates(
 
 
 def _settings(scenario: Scenario) -> dict[str, Any]:
-    return _COMMON | _OWN_SETTINGS.get(scenario.optimizer, {}) | {**scenario.settings}
+    # torch's Rprop has no decay.
+    common = {"lr": _COMMON["lr"]} if scenario.optimizer == "Rprop" else _COMMON
+    return common | _OWN_SETTINGS.get(scenario.optimizer, {}) | {**scenario.settings}
 
 
 class _Clipped:
