@@ -183,14 +183,6 @@ def test_flags_are_checked():
         compat.AdamW(params, mars=True, mars_gamma=1.0)
 
 
-def test_heavyballs_own_checkpoints_are_refused():
-    params = make_params(SHAPES, "cpu")
-    theirs = heavyball.AdamW(params)
-    train(theirs, params, 1)
-    with pytest.raises(ValueError, match="checkpoint"):
-        compat.AdamW(params).load_state_dict(theirs.state_dict())
-
-
 class TestContract(OptimizerContract):
     shapes = ((12, 8), (8,), (6, 4, 3, 3))
     storages = (

@@ -222,6 +222,7 @@ class Optimizer(torch.optim.Optimizer):
         pre_hooks, post_hooks = private.load_hooks(self)
         for pre_hook in pre_hooks:
             state_dict = pre_hook(self, state_dict) or state_dict
+        state_dict = self._recipe.conventions.converted(self, state_dict)
 
         groups, state, superseded = [], {}, []
         saved_groups = checkpoint.saved_groups(state_dict, self.param_groups)

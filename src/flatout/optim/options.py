@@ -116,6 +116,10 @@ class Conventions:
     def after_step(self, optimizer: Any, grad_of: GradOf) -> None:
         """Called when `optimizer` has stepped all its groups."""
 
+    def converted(self, optimizer: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """`checkpoint` in Flatout's form, if the library itself wrote it."""
+        return checkpoint
+
 
 @dataclass(frozen=True)
 class Recipe:

@@ -59,6 +59,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from flatout.compat.heavyball import checkpoints
 from flatout.optim import Optimizer, rules
 from flatout.optim.compiler.tracing import STEP
 from flatout.optim.executor.batch import GradOf
@@ -175,6 +176,10 @@ class HeavyBall(Conventions):
             if group["consume_grad"]:
                 for param in group["params"]:
                     param.grad = None
+
+    def converted(self, optimizer: Optimizer, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        is_theirs = "heavyball" in checkpoint
+        return checkpoints.converted(optimizer, checkpoint) if is_theirs else checkpoint
 
 
 def _count_missed_step(optimizer: Optimizer, params: list[Tensor]) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.optim.optimizer import ParamsT
 
 from flatout import optim
 from flatout.compat.heavyball.base import HeavyBall
+from flatout.compat.heavyball.checkpoints import with_balls
 from flatout.compat.heavyball.elementwise import AdamW, fixed_laprop
 from flatout.optim import rules, wrappers
 from flatout.optim.executor.batch import GradOf
@@ -336,3 +337,8 @@ class SAMWrapper(wrappers.SAMWrapper):
         ball: float = 0.1,
     ) -> None:
         super().__init__(params, wrapped_optimizer, ball, adaptive=True, normalize=False)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if isinstance(state_dict, Mapping) and isinstance(state_dict.get("ball"), list):
+            state_dict = {"wrapped": with_balls(state_dict.get("wrapped"), state_dict["ball"])}
+        super().load_state_dict(state_dict)
