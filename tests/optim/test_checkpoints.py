@@ -14,7 +14,14 @@ from torch.distributed.checkpoint.state_dict import (
 from flatout import optim
 from flatout.compat import heavyball
 from flatout.optim import rules
-from support.optim_contract import assert_identical, joined, make_params, through_a_file, train
+from support.optim_contract import (
+    assert_identical,
+    joined,
+    make_params,
+    sparsify_grads,
+    through_a_file,
+    train,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -26,9 +33,13 @@ OURS = {
 }
 TORCHS = {f"torch.{name}": getattr(torch.optim, name) for name in OURS if name in vars(torch.optim)}
 SAME_STATE = [
-    {prefix + name for prefix in ("", "torch.") for name in ("Adam", "AdamW", "RAdam")},
+    {
+        prefix + name
+        for prefix in ("", "torch.")
+        for name in ("Adam", "AdamW", "RAdam", "SparseAdam")
+    },
     *({name, f"torch.{name}"} for name in ("SGD", "NAdam", "RMSprop", "Adagrad", "Muon")),
-    *({name, f"torch.{name}"} for name in ("Adadelta", "Adamax", "ASGD", "Rprop")),
+    *({name, f"torch.{name}"} for name in ("Adadelta", "Adafactor", "Adamax", "ASGD", "Rprop")),
     *(
         {name, f"heavyball.{name}"}
         for name, cls in OURS.items()
@@ -40,7 +51,12 @@ SAME_STATE = [
 def build(name):
     params = make_params([(3, 3)], "cpu")
     settings = {"momentum": 0.9} if name in ("SGD", "torch.SGD") else {}
-    return (OURS | TORCHS)[name](params, **settings), params
+    if name in ("AdamW", "torch.AdamW"):  # SparseAdam would refuse its decay.
+        settings["weight_decay"] = 0
+    optimizer = (OURS | TORCHS)[name](params, **settings)
+    if name.endswith("SparseAdam"):
+        optimizer.register_step_pre_hook(sparsify_grads)
+    return optimizer, params
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +87,8 @@ def test_a_checkpoint_loads_only_where_its_state_means_the_same(reader, checkpoi
     assert loaded == alike(reader) & checkpoints.keys()
 
 
-@pytest.mark.parametrize("reader", TORCHS)
+# torch's SparseAdam never reads `weight_decay`, which is where a label stops the others.
+@pytest.mark.parametrize("reader", [name for name in TORCHS if name != "torch.SparseAdam"])
 def test_torch_steps_from_no_state_that_means_something_else(reader, checkpoints):
     stepped = set()
     for writer in OURS:

@@ -47,3 +47,10 @@ class TestRprop(OptimizerContract):
             train(optimizer, params, [step])
             scheduler.step()
         assert_identical(joined(params), train(make(twins, lr=0.25), twins, 4))
+
+
+class TestAdafactor(OptimizerContract):
+    @pytest.fixture
+    def make(self):
+        # Its steps are relative, so weights that start at zero need a larger least scale.
+        return functools.partial(optim.Adafactor, lr=0.05, eps=(None, 0.1))

@@ -35,6 +35,7 @@ def step_once(name, dtype, options):
         ("AdamW", torch.bfloat16, {"param_ecc": "bf16+8", "state_dtype": torch.int8}),
         ("NAdam", torch.float16, {"lr": torch.tensor(0.1), "caution": True}),
         ("SFAdamW", torch.float16, {"ecc": "fp16+16", "gradient_clipping": "mu_law"}),
+        ("Rprop", torch.float32, {}),
     ],
 )
 def test_compiles_ahead_with_wide_loads_and_no_spills(name, dtype, options, compile_ahead):

@@ -7,7 +7,7 @@ import torch
 
 from flatout import optim
 from support.accuracy import relative_error
-from support.optim_contract import joined, make_params, through_a_file, train
+from support.optim_contract import joined, make_params, sparsify_grads, through_a_file, train
 
 pytest.importorskip("expecttest")
 from torch.testing._internal.common_optimizers import optim_db
@@ -39,6 +39,8 @@ def run(name, settings, libraries, device):
     start, checkpoint = joined(params), None
     for leg, library in enumerate(libraries):
         optimizer = getattr(library, name)(params, **({} if leg else copy.deepcopy(settings)))
+        if SHARED[name].only_supports_sparse_grads:
+            optimizer.register_step_pre_hook(sparsify_grads)
         if checkpoint is not None:
             optimizer.load_state_dict(checkpoint)
         train(optimizer, params, range(3 * leg, 3 * leg + 3))

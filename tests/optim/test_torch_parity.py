@@ -25,6 +25,8 @@ VARIANTS = [
     ("Adagrad", {}),
     ("Adagrad", {"lr_decay": 0.2, "weight_decay": 0.1, "initial_accumulator_value": 0.5}),
     ("Adadelta", {"rho": 0.5, "eps": 0.01, "weight_decay": 0.1, "maximize": True}),
+    ("Adafactor", {}),
+    ("Adafactor", {"lr": 0.6, "eps": (0.9, 1.1), "d": 1.05, "weight_decay": 0.1}),
     ("Adamax", {"lr": 0.1, "betas": (0.8, 0.7), "eps": 0.1, "weight_decay": 0.1}),
     ("ASGD", {"lr": 0.1, "lambd": 0.5, "alpha": 1.5, "t0": 2, "weight_decay": 0.1}),
     ("Rprop", {"lr": 0.1, "etas": (0.3, 1.5), "step_sizes": (0.02, 0.2), "maximize": True}),
@@ -113,11 +115,12 @@ def test_takes_torchs_arguments_with_torchs_defaults(name):
     params = make_params([(2,)], "cpu")
     defaults = getattr(optim, name)(params).defaults
     assert getattr(torch.optim, name)(params).defaults.items() <= defaults.items()
-    accepted = getattr(optim, name)(params, foreach=True, fused=True, capturable=True)
+    ignored = {} if name == "Adafactor" else {"fused": True, "capturable": True}
+    accepted = getattr(optim, name)(params, foreach=True, **ignored)
     assert train(accepted, params, 1).isfinite().all()
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [x for x in NAMES if x != "Adafactor"])  # As in torch.
 def test_complex_parameters_are_pairs_of_reals(name, device):
     results = []
     for library in (optim, torch.optim):
@@ -253,6 +256,7 @@ def test_max_grad_norm_is_torchs_clip_over_all_groups_and_dtypes(device, backend
         ("RMSprop", {"alpha": -1}),
         ("RMSprop", {"alpha": 1.5}),
         ("Adadelta", {"rho": 1.1}),
+        ("Adafactor", {"eps": 1e-3}),
         ("ASGD", {"lambd": -1}),
         ("ASGD", {"palm": True}),
         ("Rprop", {"etas": (0.5, 1.0)}),

@@ -31,6 +31,14 @@ def give_grads(params, seed, scale=1.0):
         param.grad = torch.empty_like(param).copy_(grad)  # Laid out as autograd would.
 
 
+def sparsify_grads(optimizer, *_):
+    """A step pre-hook, for an optimizer that takes only sparse gradients."""
+    for group in optimizer.param_groups:
+        for param in group["params"]:
+            if param.grad is not None:
+                param.grad = param.grad.relu().to_sparse()
+
+
 def train(optimizer, params, steps):
     """Take the numbered steps, or the first so many. Returns the parameters as one vector."""
     for step in range(steps) if isinstance(steps, int) else steps:

@@ -15,6 +15,7 @@ from flatout.optim.classic import (
     Rprop,
 )
 from flatout.optim.linalg.newton_schulz import orthogonalize
+from flatout.optim.matrix.adafactor import Adafactor
 from flatout.optim.matrix.muon.optimizers import Muon, MuonAdamW, MuonLaProp, Scion
 from flatout.optim.matrix.psgd.optimizers import LATHER, PSGDLRA, PSGDPRO, QSGD, PSGDKron
 from flatout.optim.matrix.soap.optimizers import (
@@ -47,6 +48,7 @@ from flatout.optim.modern import (
     UnscaledAdamW,
 )
 from flatout.optim.optimizer import Optimizer
+from flatout.optim.sparse import SparseAdam
 from flatout.optim.wrappers import SAMWrapper, SplitOpt
 
 __all__ = [
@@ -62,6 +64,7 @@ __all__ = [
     "SOLP",
     "AdEMAMix",
     "Adadelta",
+    "Adafactor",
     "Adagrad",
     "Adam",
     "AdamC",
@@ -96,6 +99,7 @@ __all__ = [
     "SUDSAdamW",
     "Scion",
     "SignLaProp",
+    "SparseAdam",
     "SplitOpt",
     "UnscaledAdamW",
     "orthogonalize",

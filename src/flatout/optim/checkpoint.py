@@ -52,7 +52,7 @@ _CODE_DTYPES = (torch.int8, torch.uint8)
 # Without a label, as from torch or version 1, a group's kind shows only in which of these it has.
 _TELLING_SETTINGS = (
     *("betas", "beta", "eps", "momentum", "momentum_decay", "alpha", "lr_decay", "train_mode"),
-    *("sam_step_size", "precond_lr", "shampoo_beta", "init_factor", "ns_steps"),
+    *("sam_step_size", "precond_lr", "shampoo_beta", "init_factor", "ns_steps", "beta2_decay"),
 )
 
 

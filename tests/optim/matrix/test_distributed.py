@@ -25,6 +25,7 @@ from support.ranks import run_on_ranks
 CLIPPED = {"max_grad_norm": 0.1, "caution": True, "update_clipping": "global_rms"}
 MAKERS = {
     **{name: getattr(optim, name) for name in (*MUONS[1:], *SOAPS, *PSGDS)},
+    "Adafactor": optim.Adafactor,
     "clipped": functools.partial(optim.MuonAdamW, **CLIPPED),
     "compressed": functools.partial(optim.SOAP, ecc="bf16+8"),
     "heavyball.Scion": heavyball.Scion,
@@ -35,7 +36,7 @@ MAKERS = {
 }
 WRAPPERS = ("ddp", "ddp with owners", "fsdp2", "hybrid shards", "hybrid replicas")
 # Those that are resumed, and how they are spread when they are saved.
-RESUMED = dict.fromkeys(("MuonAdamW", "compressed", "PSGDKron", "PSGDLRA"), "sharded")
+RESUMED = dict.fromkeys(("MuonAdamW", "compressed", "PSGDKron", "PSGDLRA", "Adafactor"), "sharded")
 RESUMED["LATHER"] = "replicated"
 # On a GPU, a stack's size changes how cuBLAS rounds, and SOAP's first steps amplify that.
 TOLERANCE = 2e-2 if torch.cuda.is_available() else 1e-4

@@ -318,7 +318,7 @@ def check_grad(param: Tensor, grad: Tensor, *, takes_sparse: bool) -> None:
     if grad.layout is not torch.strided and not takes_sparse:
         raise TypeError(
             f"a gradient has layout {grad.layout}; it must be dense for this optimizer "
-            "(SGD and Adagrad take sparse ones)"
+            "(SparseAdam, SGD and Adagrad take sparse ones)"
         )
     if grad.shape != param.shape or grad.device != param.device:
         raise ValueError(

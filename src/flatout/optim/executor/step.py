@@ -35,7 +35,7 @@ from flatout.runtime.precision import wide_dtype
 
 _PROGRAMS_KEPT = 64
 # With any of these, a row without a gradient still moves, or counts towards the others' update.
-_REACH_ALL_ROWS = (
+REACH_ALL_ROWS = (
     *("weight_decay", "momentum", "mars", "caution", "ema_decay"),
     *("gradient_clipping", "update_clipping"),
 )
@@ -434,7 +434,7 @@ def _scoped(name: tuple[str, str], group_index: int) -> Hashable:
 
 def _touches_only_given_rows(group: dict[str, Any]) -> bool:
     return group["state_dtype"] is not torch.int8 and not any(
-        isinstance(setting, Tensor) or setting for setting in map(group.get, _REACH_ALL_ROWS)
+        isinstance(setting, Tensor) or setting for setting in map(group.get, REACH_ALL_ROWS)
     )
 
 

@@ -29,6 +29,7 @@ from flatout.runtime.private import foreach_abs_, foreach_mul_, set_grad
 
 # How many tensors of the parameter's size each optimizer keeps.
 STATE_COUNTS = {
+    "Adafactor": 0,
     **dict.fromkeys(("SGD", "RMSprop", "Adagrad", "ASGD", "Lion", "HyperBallAdamW"), 1),
     **dict.fromkeys(("Adam", "AdamW", "NAdam", "RAdam", "ADOPT", "AdamC", "SFAdamW"), 2),
     **dict.fromkeys(("LaProp", "SignLaProp", "OrthoLaProp", "LaPropOrtho", "UnscaledAdamW"), 2),
@@ -41,11 +42,13 @@ _CHECKED_STEPS = 3
 _COMMON = {"lr": 0.02, "weight_decay": 0.01}
 # For the same end, HyperBall needs another rate as its own is relative to the parameters, ADOPT
 # as its clipped steps nearly cancel, and Adadelta as its first steps are of the size of √eps.
-_OWN_SETTINGS = {
+_OWN_SETTINGS: dict[str, dict[str, Any]] = {
     "SGD": {"momentum": 0.9},
     "HyperBallAdamW": {"lr": 0.5},
     "ADOPT": {"lr": 0.1},
     "Adadelta": {"lr": 10.0},
+    # Its rate is relative too, and its default floor differs between a dtype and the oracle's.
+    "Adafactor": {"lr": 0.5, "eps": (1e-7, 1e-3)},
 }
 
 
