@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 
+import flatout
 from flatout import optim
 from support.accuracy import relative_error
 from support.optim_contract import joined, make_params, sparsify_grads, through_a_file, train
@@ -31,6 +32,13 @@ def _wide_scalars():
     torch.set_default_dtype(torch.float64)
     yield
     torch.set_default_dtype(before)
+
+
+@pytest.fixture(autouse=True)
+def _reference():
+    """Each of so many settings would be compiled. Other tests hold the paths to one another."""
+    with flatout.backend("reference"):
+        yield
 
 
 def run(name, settings, libraries, device):
