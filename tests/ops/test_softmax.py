@@ -28,6 +28,7 @@ NAMES = ["softmax", "log_softmax", "logsumexp"]
 pytestmark = pytest.mark.usefixtures("kernels")
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN slice")  # The interpreter's.
 @pytest.mark.parametrize("name", NAMES)
 @given(data=st.data())
 def test_any_layout_with_wild_values(device, name, data):

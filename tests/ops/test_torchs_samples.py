@@ -37,8 +37,11 @@ WITHOUT_KERNELS = (
     "div trunc",
     "interpolate area",
     "interpolate bicubic",
+    "interpolate inter-area",
+    "interpolate linear",
+    "interpolate nearest-exact",
+    "interpolate trilinear",
 )
-WITHOUT_KERNELS += ("interpolate linear", "interpolate trilinear", "interpolate nearest-exact")
 
 
 def test_every_op_has_samples():
@@ -89,7 +92,7 @@ def assert_near(actual, expected):
 def test_results_and_gradients_are_torchs(title, device, launches):
     info, name = INFOS[title], name_of(INFOS[title])
     in_torch = operator.getitem if name == "index" else info.op
-    samples = list(info.sample_inputs(device, torch.float32, requires_grad=True))
+    samples = list(info.sample_inputs(device, torch.float32, requires_grad=info.supports_autograd))
     # A GPU compiles a kernel for nearly each, and the interpreter is slow.
     for sample in samples[:: len(samples) // MOST_SAMPLES + 1]:
         ours = on_a_kernel_if_there_is_one(name)

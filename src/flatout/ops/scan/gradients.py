@@ -49,6 +49,7 @@ class GradientPlan:
             STEPS=tile_steps,
             LANES=tile_lanes,
             WIDE=needs_wide_offsets([*lanes, step]),
+            num_warps=4 if tile_steps <= _TILE else 8,  # With four, Triton 3.9 spills.
         )
 
     def __call__(self, grad: Tensor, source: Tensor) -> Tensor:
