@@ -233,7 +233,7 @@ def _obstacle(weight: Tensor, holders: dict[str, Any]) -> str:
 
 
 def _behaviour(module: Any) -> dict[str, Any]:
-    return {name: getattr(module, name) for name in (*_DROP_INS[type(module)].settings, "sparse")}
+    return {name: getattr(module, name) for name in (*_DROP_INS[type(module)]._settings, "sparse")}
 
 
 def _choose_shapes(tables: list[_Table], budget: int | float) -> dict[str, Shape | None]:
@@ -271,7 +271,7 @@ def _build_train(table: _Table, shape: Shape, trained: bool) -> tuple[SingleTabl
                 "initialise it, or name it in skip"
             )
         options["init_std"] = scale
-    build = _DROP_INS[type(module)].build_train
+    build = _DROP_INS[type(module)]._train_for
     tt, padding_row = build(module, shape, weight if trained else None, **options)
     if padding_row is not None:
         padding_row.copy_(weight[module.padding_idx])
@@ -289,7 +289,7 @@ def _convert(table: _Table, tt: SingleTable, padding_row: Tensor | None) -> None
             module.tt = None
             module.__class__ = _DROP_INS[type(module)]
             module.sparse = module.sparse and not has_head  # A head made the gradient dense.
-            module.adopt(tt, padding_row)
+            module._adopt(tt, padding_row)
 
 
 def _root_mean_square(weight: Tensor) -> float:

@@ -27,8 +27,8 @@ def train_elements(shape: Shape, has_padding_row: bool) -> int:
 class DenseOrTrain(nn.Module):
     """What both drop-ins add to torch's class. With `tt` as `None`, they are that class."""
 
-    train_class: ClassVar[Any]
-    settings: ClassVar[tuple[str, ...]]  # Those of torch's attributes that the train follows.
+    _train_class: ClassVar[Any]
+    _settings: ClassVar[tuple[str, ...]]  # Those of torch's attributes that the train follows.
 
     tt: Any
     weight: Tensor
@@ -65,7 +65,7 @@ class DenseOrTrain(nn.Module):
         arguments = (rows, width, shape.ranks, shape.p_shapes, shape.q_shapes)
         unshared = options | {"process_group": None}
         # An empty train checks every argument, so a mistake shows whatever the table's size.
-        empty = self.train_class(
+        empty = self._train_class(
             *arguments, **settings, **unshared, device="meta", dtype=place["dtype"]
         )
         elements += 0 if empty.cache is None else empty.cache.weight.numel()
@@ -79,19 +79,19 @@ class DenseOrTrain(nn.Module):
             mark_as_leaf(self)
         else:
             torch_init(rows, width, _weight=torch.empty(rows, width, device="meta"), **settings)
-            self.adopt(*self.build_train(self, shape, weight, **place, **options))
+            self._adopt(*self._train_for(self, shape, weight, **place, **options))
 
     @classmethod
-    def build_train(
+    def _train_for(
         cls, table: Any, shape: Shape, weight: Tensor | None, **options: Any
     ) -> tuple[SingleTable, Tensor | None]:
         """A train with the settings of torch's `table`, new or fitted; and its padding row."""
-        options |= {name: getattr(table, name) for name in cls.settings}
+        options |= {name: getattr(table, name) for name in cls._settings}
         shapes, padding_idx = (shape.ranks, shape.p_shapes, shape.q_shapes), table.padding_idx
         if weight is None or weight.is_meta:
-            tt = cls.train_class(table.num_embeddings, table.embedding_dim, *shapes, **options)
+            tt = cls._train_class(table.num_embeddings, table.embedding_dim, *shapes, **options)
         else:
-            tt = cls.train_class.from_pretrained(weight, *shapes, freeze=False, **options)
+            tt = cls._train_class.from_pretrained(weight, *shapes, freeze=False, **options)
             if padding_idx is not None and tt.compression_error is not None:
                 tt.compression_error = error_without_row(tt.compression_error, weight, padding_idx)
         if padding_idx is None:
@@ -100,8 +100,8 @@ class DenseOrTrain(nn.Module):
             return tt, tt.cores[0].new_zeros(table.embedding_dim)
         return tt, weight[padding_idx].detach().clone()
 
-    def adopt(self, tt: SingleTable, padding_row: Tensor | None) -> None:
-        """Give up `weight` for the result of `build_train`."""
+    def _adopt(self, tt: SingleTable, padding_row: Tensor | None) -> None:
+        """Give up `weight` for the result of `_train_for`."""
         del self.weight
         self.init_std, self.compression_error = tt.init_std, tt.compression_error
         self.tt = tt.train(self.training)
@@ -167,7 +167,7 @@ class DenseOrTrain(nn.Module):
                 )
             if name == "mode":
                 check_choice("mode", value, MODES)
-            if name in (*self.settings, "init_std"):
+            if name in (*self._settings, "init_std"):
                 setattr(tt, name, value)
         super().__setattr__(name, value)
 
@@ -193,8 +193,8 @@ class Embedding(DenseOrTrain, nn.Embedding):
         compression_error (float | None): ‖full_weight() − given‖ / ‖given‖, if it was given one.
     """
 
-    train_class = TTEmbedding
-    settings = _ROW_SETTINGS
+    _train_class = TTEmbedding
+    _settings = _ROW_SETTINGS
 
     def __init__(
         self,
@@ -263,8 +263,8 @@ class EmbeddingBag(DenseOrTrain, nn.EmbeddingBag):
     The arguments up to `dtype` are torch's. The keywords and attributes are as for `Embedding`.
     """
 
-    train_class = TTEmbeddingBag
-    settings = (*_ROW_SETTINGS, "mode", "include_last_offset")
+    _train_class = TTEmbeddingBag
+    _settings = (*_ROW_SETTINGS, "mode", "include_last_offset")
 
     def __init__(
         self,

@@ -287,5 +287,6 @@ def cases(
         if group in makers:
             made = makers[group](Builder(*settings))
         else:
-            made = layers.GROUPS[group](layers.Layers(*settings, small))
+            layer_cases = layers.GROUPS[group](layers.Layers(*settings, small))
+            made = iter({case.name: case for case in layer_cases}.values())  # Small ones may agree.
         yield from itertools.islice(made, 1 if quick else None)
