@@ -68,15 +68,17 @@ def test_weights_and_state_follow_torchs_through_checkpoints(name, device):
                 torch.testing.assert_close(our_state[index][key], value, check_dtype=False)
 
 
-@pytest.mark.filterwarnings("ignore:.*duplicate parameters")
 def test_what_torch_refuses_is_refused(name, device):
     cases = SHARED[name].optim_error_inputs_func(device=device.type, dtype=torch.float32)
-    assert cases
-    for given in (case.optimizer_error_input for case in cases):
+    refused = [x.optimizer_error_input for x in cases if not issubclass(x.error_type, Warning)]
+    assert refused
+    for given in refused:
         params = make_params(SHAPES, device) if given.params is None else given.params
         numbers = [given.kwargs.get("lr"), *given.kwargs.get("betas", ())]
-        if any(torch.is_tensor(x) and x.numel() == 1 for x in numbers):
-            # Only torch's implementations have limits on where a setting may be a tensor.
+        # Only torch's implementations have limits on where a setting may be a tensor, and only
+        # its later releases on a finite dampening, which programs may rely on.
+        has_tensor = any(torch.is_tensor(x) and x.numel() == 1 for x in numbers)
+        if has_tensor or abs(given.kwargs.get("dampening", 0.5) - 0.5) > 0.5:
             optimizer = getattr(optim, name)(params, **given.kwargs)
             assert train(optimizer, params, 1).isfinite().all()
         else:

@@ -178,7 +178,9 @@ def _maximum(rows: Tensor, targets: Tensor, bag_count: int) -> Tensor:
     count, width = rows.shape
     values, spread = rows.detach(), targets[:, None].expand(count, width)
     best = values.new_full((bag_count, width), -math.inf).scatter_reduce_(0, spread, values, "amax")
-    positions = torch.arange(count, dtype=torch.int32, device=rows.device)[:, None]
+    # With int32, an export would have to bound its dynamic sizes.
+    dtype = torch.int64 if torch.compiler.is_exporting() else torch.int32
+    positions = torch.arange(count, dtype=dtype, device=rows.device)[:, None]
     candidates = torch.where((values == best[targets]) | values.isnan(), positions, count)
     winners = candidates.new_full(best.shape, count).scatter_reduce_(0, spread, candidates, "amin")
     return torch.nn.functional.pad(rows, (0, 0, 0, 1)).gather(0, winners.long())

@@ -480,7 +480,7 @@ class ASGD(_Classic, rule=_after_decay(), apply=rules.averaged_descent):
     def _check_group(self, group: dict[str, Any]) -> None:
         super()._check_group(group)
         check_hyper("lambd", group["lambd"], at_least=0)
-        check_hyper("alpha", group["alpha"])
+        check_hyper("alpha", group["alpha"], at_least=0)
         check_hyper("t0", group["t0"])
         check_choice("palm", group["palm"], (False,))  # It would take `alpha` for a decay rate.
 

@@ -64,7 +64,8 @@ class Muon(_Orthogonal, rule=_muon, like_torch=True):
         eps: The least norm by which a momentum is divided. Under it, steps shrink.
         ns_steps: As `steps` of `orthogonalize`.
         adjust_lr_fn: `scale` is √max(1, rows/columns) for `None` and `"original"`, or
-            0.2·√max(rows, columns) for `"match_rms_adamw"`.
+            0.2·√max(rows, columns) for `"match_rms_adamw"`. `"spectral_unclamped"` is
+            √(rows / columns).
         **options: The keywords below, and the options of every Flatout optimizer.
 
     Keyword Args:

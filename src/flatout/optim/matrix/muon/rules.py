@@ -50,6 +50,7 @@ class Orthogonalization(MatrixStage):
         scale = {
             "original": max(1, rows / columns) ** 0.5,
             "match_rms_adamw": 0.2 * max(rows, columns) ** 0.5,
+            "spectral_unclamped": (rows / columns) ** 0.5,
             "spectral": (rows * taps / columns) ** 0.5 / taps,
         }[self.scaling or group.get("adjust_lr_fn") or "original"]
         quintics = _schedule(_as_tuples(group["ns_coefficients"]), group["ns_steps"])
@@ -78,7 +79,8 @@ def check_orthogonal_group(group: dict[str, Any], params: list[Tensor]) -> None:
     """`params` are those of the group that will be orthogonalised."""
     schedule(group["ns_coefficients"], group["ns_steps"], prefix="ns_")
     check_choice("matrix_view", group["matrix_view"], MATRIX_VIEWS)
-    check_choice("adjust_lr_fn", group.get("adjust_lr_fn"), (None, "original", "match_rms_adamw"))
+    adjustments = (None, "original", "match_rms_adamw", "spectral_unclamped")
+    check_choice("adjust_lr_fn", group.get("adjust_lr_fn"), adjustments)
     for param in params:
         if param.requires_grad:  # A frozen one is checked once it has a gradient.
             _check_view(param, group)
