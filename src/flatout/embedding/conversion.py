@@ -7,11 +7,11 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from flatout.embedding.budget import Size, fewest_bytes, share
+from flatout.embedding.decompose import energy
 from flatout.embedding.drop_ins import DenseOrTrain, Embedding, EmbeddingBag
 from flatout.embedding.inputs import refuse_weight
 from flatout.embedding.modules import SingleTable
@@ -174,7 +174,7 @@ def compress(
 
     reports = {}
     for table in tables:  # All that can fail is done.
-        before, (_, *tied) = _bytes(table.weight), table.holders
+        before, (_, *tied) = table.weight.nbytes, table.holders
         if table.name in trains:
             tt, padding_row = trains[table.name]
             _convert(table, tt, padding_row)
@@ -240,14 +240,14 @@ def _choose_shapes(tables: list[_Table], budget: int | float) -> dict[str, Shape
     if isinstance(budget, numbers.Integral):
         allowed = int(budget)
     elif budget <= 1:
-        allowed = int(budget * sum(_bytes(table.weight) for table in tables))
+        allowed = int(budget * sum(table.weight.nbytes for table in tables))
     else:
         raise ValueError(
             f"budget is {budget!r}; a float is a share and must be at most 1. Give bytes as an int"
         )
     sizes = {table.name: table.size() for table in tables if not table.obstacle}
     kept = [table for table in tables if table.obstacle]
-    fixed = sum(_bytes(table.weight) for table in kept)
+    fixed = sum(table.weight.nbytes for table in kept)
     least = fixed + fewest_bytes([*sizes.values()])
     if allowed < least:
         reasons = "".join(f". {table.name!r} stays dense: {table.obstacle}" for table in kept)
@@ -262,7 +262,7 @@ def _build_train(table: _Table, shape: Shape, trained: bool) -> tuple[SingleTabl
     options: dict[str, Any] = {"device": weight.device, "dtype": weight.dtype}
     options["init_std"] = getattr(module, "init_std", 1.0)
     if not weight.is_meta:
-        scale = _root_mean_square(weight)
+        scale = math.sqrt(energy(weight) / weight.numel())
         if not math.isfinite(scale):
             raise ValueError(f"the table {table.name!r} holds NaN or infinity; it must be finite")
         if not scale:
@@ -290,14 +290,3 @@ def _convert(table: _Table, tt: SingleTable, padding_row: Tensor | None) -> None
             module.__class__ = _DROP_INS[type(module)]
             module.sparse = module.sparse and not has_head  # A head made the gradient dense.
             module._adopt(tt, padding_row)
-
-
-def _root_mean_square(weight: Tensor) -> float:
-    """In pieces, since a 16-bit sum could overflow and a widened copy may not fit."""
-    pieces = weight.split(max((1 << 22) // weight.shape[1], 1))
-    norms = [float(torch.linalg.vector_norm(piece.float())) for piece in pieces]
-    return math.hypot(*norms) / math.sqrt(weight.numel())
-
-
-def _bytes(weight: Tensor) -> int:
-    return weight.numel() * weight.itemsize

@@ -54,7 +54,7 @@ def relative_error(
         )
         rebuilt = full_table([first[index * digits :][:digits], *others], len(piece), padding)
         missed += float((rebuilt - piece).square().sum())
-    total = _energy(weight)
+    total = energy(weight)
     return math.sqrt(missed / total) if total else 0.0
 
 
@@ -64,8 +64,8 @@ def error_left_by_padding(
     """The error that the cores may have, once the padding row has been lost."""
     if max_error is None or padding_idx is None:
         return max_error
-    total = _energy(weight)
-    lost = math.sqrt(_energy(weight[padding_idx][None]) / total) if total else 0.0
+    total = energy(weight)
+    lost = math.sqrt(energy(weight[padding_idx][None]) / total) if total else 0.0
     if lost >= max_error:
         raise ValueError(
             f"max_error is {max_error}, but padding_idx makes row {padding_idx} zeros, which alone "
@@ -76,11 +76,11 @@ def error_left_by_padding(
 
 def error_without_row(error: float, weight: Tensor, row: int) -> float:
     """What is left of a relative error once `row`, which was taken as zeros, is exact."""
-    total = _energy(weight)
-    return math.sqrt(max(error**2 - _energy(weight[row][None]) / total, 0.0)) if total else 0.0
+    total = energy(weight)
+    return math.sqrt(max(error**2 - energy(weight[row][None]) / total, 0.0)) if total else 0.0
 
 
-def _energy(matrix: Tensor) -> float:
+def energy(matrix: Tensor) -> float:
     return sum(float(piece.square().sum()) for piece in _column_pieces(matrix.T))
 
 

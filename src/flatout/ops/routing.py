@@ -177,7 +177,7 @@ class Plan:
         for each, result, allocate in zip(outs, self.results, self.allocators, strict=True):
             if each.shape != result.shape:
                 each.resize_(result.shape).as_strided_(result.shape, result.strides)
-            is_free = in_place or not any(_share_memory(each, source) for source in sources)
+            is_free = in_place or not any(share_memory(each, source) for source in sources)
             targets.append(each if is_free and each.stride() == result.strides else allocate())
         self.run(*inputs, *targets)
         for each, target in zip(outs, targets, strict=True):
@@ -200,10 +200,10 @@ def _can_receive(out: Any, result: Layout, sources: Sequence[Tensor]) -> bool:
         and all(
             (out.data_ptr(), describe(out)) == (source.data_ptr(), describe(source))
             for source in sources
-            if _share_memory(out, source)
+            if share_memory(out, source)
         )
     )
 
 
-def _share_memory(first: Tensor, second: Tensor) -> bool:
+def share_memory(first: Tensor, second: Tensor) -> bool:
     return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()

@@ -8,6 +8,8 @@ def reshaped(codes: Tensor, *shape: int) -> Tensor:
     if codes.layout == torch.strided:
         return codes.reshape(shape)
     codes = codes.to_sparse_coo().coalesce()
+    if codes.shape == shape:
+        return codes
     places = torch.zeros_like(codes.indices()[0])
     for size, index in zip(codes.shape, codes.indices(), strict=True):
         places = places * size + index

@@ -14,6 +14,7 @@ from flatout.ops.routing import (
     fall_back,
     needs_grad,
     plain_dim,
+    share_memory,
     takes_aliases,
 )
 from flatout.runtime.backend import current_backend, use_kernel
@@ -104,8 +105,7 @@ def _can_add(target: Tensor, dim: int, ids: Tensor, source: Tensor) -> bool:
 
 
 def _can_overwrite(target: Tensor, *others: Tensor) -> bool:
-    own = target.untyped_storage().data_ptr()
-    return all(target.stride()) and all(x.untyped_storage().data_ptr() != own for x in others)
+    return all(target.stride()) and not any(share_memory(target, other) for other in others)
 
 
 def _index_add(
