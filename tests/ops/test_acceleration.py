@@ -6,11 +6,9 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch.nn import functional
 
-import flatout
 from flatout import ops
-from flatout.ops import acceleration
 from flatout.ops.scan import plan
-from flatout.runtime import gates
+from flatout.runtime import gates, tapes
 from support.ops_calls import NAMES, calls, in_torch
 from support.ops_tensors import gradients
 
@@ -66,9 +64,8 @@ def test_accelerate_keeps_no_memory_that_inductors_graphs_would_reject(device, k
 def in_python(monkeypatch):
     """The first arguments of the calls that reach Python, which hands them all back."""
     seen = []
-    monkeypatch.setattr(acceleration, "is_ordinary", seen.append)
-    with flatout.backend("auto"):
-        yield seen
+    monkeypatch.setattr(gates, "is_ordinary", seen.append)
+    return seen
 
 
 @pytest.mark.parametrize(
@@ -91,7 +88,8 @@ def in_python(monkeypatch):
         (lambda x: x.softmax(0), 1024, True),
         (lambda x: x.requires_grad_().softmax(0), 64, False),
         (lambda x: functional.layer_norm(x, [64], x[0]), 64, False),
-        (lambda x: x.cumsum(0), 2, True),
+        (lambda x: x.cumsum(0), 128, True),
+        (lambda x: x.cumsum(0), 127, False),
     ],
 )
 def test_calls_that_would_be_handed_back_never_enter_python(
@@ -125,7 +123,7 @@ def test_compilers_find_torchs_kernels_again_afterwards(device):
 @pytest.mark.parametrize("has_gates", [False, True])
 def test_accelerate_hands_back_what_it_does_not_take(monkeypatch, device, launches, has_gates):
     if not has_gates:
-        monkeypatch.setattr(gates, "_library", lambda: None)
+        monkeypatch.setattr(tapes, "library", lambda: None)
 
     def program():
         x = torch.arange(6, device=device)

@@ -127,12 +127,13 @@ def test_gradients_match_torch(device, launches, name):
     assert all(relative_error(*pair) < 1e-6 for pair in zip(actual, expected, strict=True))
 
 
-def test_auto_leaves_only_one_dense_run_to_eager(device):
+def test_auto_leaves_only_one_long_dense_run_to_eager(device):
     def has_plan(name, *tensors):
         return api._plan(name, tensors[0].dtype, True, *map(describe, tensors)) is not None
 
-    x = torch.empty(256, 256, device=device)
+    x = torch.empty(2048, 2048, device=device)
     assert not has_plan("add", x, x)
+    assert has_plan("add", x[:256], x[:256])
     assert not has_plan("sin", x.t())
     assert has_plan("add", x, x.t())
     assert has_plan("add", x, x.half())

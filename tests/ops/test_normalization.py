@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.nn import functional
@@ -52,7 +54,8 @@ def test_rows_that_lie_across_memory(device, name):
 def test_more_rows_than_programs(device, monkeypatch, replanned):
     from flatout.ops.normalization import plan
 
-    monkeypatch.setattr(plan, "device_facts", lambda _: type("", (), {"multiprocessors": 1}))
+    card = replace(plan.device_facts(device), multiprocessors=1)
+    monkeypatch.setattr(plan, "device_facts", lambda _: card)
     x = torch.randn(50, 600, device=device)
     assert_like_float64(*both("layer_norm"), x, *parameters(600, x))
 

@@ -92,21 +92,25 @@ def test_many_ops_can_each_be_compiled_alone():
 
 
 @pytest.mark.parametrize(
-    ("name", "shape", "others", "with_gradients", "has_kernel"),
+    ("name", "shape", "others", "with_gradients", "in_python", "with_tapes"),
     [
-        ("layer_norm", (2**20, 64), ([64],), True, True),
-        ("layer_norm", (2**14, 4096), ([4096],), True, False),
-        ("layer_norm", (2**14, 4096), ([4096],), False, True),
-        ("layer_norm", (2**9, 4096), ([4096],), False, False),
-        ("batch_norm", (64, 256, 56, 56), (None, None, None, None, True), True, True),
-        ("batch_norm", (4096, 2048, 7, 7), (None, None, None, None, True), True, False),
-        ("softmax", (2048, 2048), (0,), False, True),
-        ("softmax", (2048, 2048), (1,), False, False),
+        ("layer_norm", (2**20, 64), ([64],), True, True, True),
+        ("layer_norm", (2**14, 4096), ([4096],), True, False, True),
+        ("layer_norm", (2**14, 4096), ([4096],), False, True, True),
+        ("layer_norm", (2**8, 4096), ([4096],), False, False, False),
+        ("batch_norm", (64, 256, 56, 56), (None, None, None, None, True), True, True, True),
+        ("batch_norm", (64, 2048, 7, 7), (None, None, None, None, True), True, False, True),
+        ("group_norm", (4096, 2048, 7, 7), (32,), True, False, False),
+        ("softmax", (2048, 2048), (0,), False, True, True),
+        ("softmax", (2048, 2048), (1,), False, False, True),
     ],
 )
+@pytest.mark.parametrize("has_tapes", [False, True])
 def test_eager_keeps_the_layers_at_which_it_is_as_fast(
-    monkeypatch, name, shape, others, with_gradients, has_kernel
+    monkeypatch, name, shape, others, with_gradients, in_python, with_tapes, has_tapes
 ):
+    has_kernel = with_tapes if has_tapes else in_python
+    monkeypatch.setattr("flatout.runtime.tapes.are_expected", lambda: has_tapes)
     monkeypatch.setattr("flatout.ops.differentiable.use_kernel", lambda tensor: True)
     for planner in (
         "softmaxes.api._softmax",

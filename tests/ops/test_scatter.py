@@ -3,6 +3,7 @@ import torch
 from torch.nn import functional
 
 from flatout import ops
+from flatout.ops.scatter.api import sum_rows
 from support.ops_tensors import NAN, assert_identical, assert_like_float64, gradients, guarded
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -25,6 +26,13 @@ def test_index_add_through_every_level(device, count, width, kind, dtype):
         lambda x, source: x.index_add(0, ids.to(x.device), source, alpha=0.5),
         *(x, source),
     )
+
+
+@pytest.mark.parametrize("size", [2**15 + 1, 2**16 - 1, 2**16, 2**16 + 1])
+def test_ids_around_the_end_of_16_bits(device, size):
+    ids = torch.tensor([size - 1, 0, 2**15, 2**15 - 1, -1, size, 2**16 + 7], device=device)
+    sums = sum_rows(torch.ones(7 * 10, 1, device=device), ids.repeat(10), size, asserts=False)
+    assert torch.equal(sums.flatten(), 10.0 * torch.bincount(ids[:4], minlength=size))
 
 
 @pytest.mark.quick

@@ -9,7 +9,8 @@ from torch.autograd import forward_ad
 
 import flatout
 from flatout.runtime import cache
-from flatout.runtime.cache import CallMemo, Scratch
+from flatout.runtime.cache import Scratch
+from flatout.runtime.memo import CallMemo
 
 pytestmark = pytest.mark.quick
 CPU = torch.device("cpu")

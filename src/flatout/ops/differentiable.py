@@ -9,9 +9,10 @@ from torch.compiler import is_compiling
 
 from flatout.ops.layout import Description, Layout, dense, describe
 from flatout.ops.routing import needs_grad
+from flatout.runtime import tapes
 from flatout.runtime.backend import backend, current_backend, use_kernel
 from flatout.runtime.checks import KERNEL_FLOATS
-from flatout.runtime.dispatch import PLAIN_TYPES, is_ordinary
+from flatout.runtime.dispatch import PLAIN_TYPES, is_ordinary, recording
 from flatout.runtime.precision import without_autocast
 from flatout.runtime.private import apply_without_functorch, is_autocasting
 
@@ -20,6 +21,7 @@ Tensors = Sequence[Any]  # None stands for an absent one.
 FEWEST_ELEMENTS = 2**20
 # Eager's best kernels get through this many elements in the time that a call costs the host.
 _ELEMENTS_IN_A_CALL, _ELEMENTS_IN_BOTH_PASSES = 2**24, 2**27
+_ELEMENTS_IN_A_TAPE = 2**21
 
 
 class TwoPasses:
@@ -48,6 +50,11 @@ class TwoPasses:
             grads = iter(torch.autograd.grad(result, chosen, grad, create_graph=again))
         return [next(grads) if is_wanted else None for is_wanted in wanted]
 
+    def gradients(self, grad: Tensor, saved: Tensors, wanted: Sequence[bool]) -> Tensors:
+        tensors = (grad, *(each for each in saved if each is not None))
+        is_plain = not torch.is_grad_enabled() and all(map(is_ordinary, tensors))
+        return (self.backward if is_plain else self.backward_in_torch)(grad, saved, wanted)
+
     def __call__(self, *inputs: Any) -> Tensor:
         if needs_grad(*inputs):
             return _apply(self, *inputs)
@@ -60,15 +67,13 @@ class _Function(torch.autograd.Function):
         ctx.passes = passes
         result, saved = passes.forward(*inputs)
         ctx.save_for_backward(*saved)
+        if (recorder := recording()) is not None:
+            recorder.note_passes(inputs, result, saved, passes.gradients)
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        saved = ctx.saved_tensors
-        tensors = (grad, *(each for each in saved if each is not None))
-        is_plain = not torch.is_grad_enabled() and all(map(is_ordinary, tensors))
-        run = ctx.passes.backward if is_plain else ctx.passes.backward_in_torch
-        return None, *run(grad, saved, ctx.needs_input_grad[1:])
+        return None, *ctx.passes.gradients(grad, ctx.saved_tensors, ctx.needs_input_grad[1:])
 
 
 _apply = apply_without_functorch(_Function)
@@ -100,6 +105,7 @@ def beats_eager(slowness: float, input: Tensor, *parameters: Tensor | None) -> b
     for a layout in which it is as fast as the kernels, at any size.
     """
     fewest = _ELEMENTS_IN_BOTH_PASSES if needs_grad(input, *parameters) else _ELEMENTS_IN_A_CALL
+    fewest = _ELEMENTS_IN_A_TAPE if tapes.are_expected() else fewest
     return input.numel() * slowness >= fewest or current_backend() == "triton"
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from flatout.runtime.device import DeviceFacts
+from flatout.runtime.dispatch import recording
 from flatout.runtime.private import empty_strided_on_current_card
 
 Shape = tuple[int, ...]
@@ -33,13 +34,15 @@ class Layout(NamedTuple):
         return (0,) * added + tuple(stride if own == size else 0 for own, size, stride in kept)
 
     def allocator(self) -> Callable[[], Tensor]:
-        if self.device.type == "cuda" and torch.cuda.device_count() == 1:
-            # Inductor's allocator takes half the time, but knows only the current device.
-            return functools.partial(
-                empty_strided_on_current_card, self.shape, self.strides, self.dtype
-            )
-        return functools.partial(
-            torch.empty_strided, self.shape, self.strides, dtype=self.dtype, device=self.device
+        shape, strides, dtype, device = self
+        allocate = functools.partial(
+            torch.empty_strided, shape, strides, dtype=dtype, device=device
+        )
+        if device.type != "cuda" or torch.cuda.device_count() > 1:
+            return allocate
+        # Inductor's allocator takes half the time, but knows one device, and no recorder sees it.
+        return lambda: (
+            allocate() if recording() else empty_strided_on_current_card(shape, strides, dtype)
         )
 
 

@@ -1,7 +1,7 @@
 """The way from a public function to a launch, or else to torch, which is the same in every family.
 
 1. A CPU tensor goes straight to torch, and `recall` repeats a call that has run before. On small
-   tensors there is time for nothing more.
+   tensors there is time for nothing more. Ops with more arguments are `attempted` instead.
 2. The family's cached planner gives a plan for the layouts, or None for a call that is invalid,
    that no kernel covers, or that eager does as well.
 3. The plan runs: through `remember` into new tensors, or through `Plan.execute` into an `out`.
@@ -11,7 +11,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ParamSpec, TypeVar
 
@@ -21,10 +21,12 @@ from torch.compiler import is_compiling
 
 from flatout.ops.layout import Layout, describe
 from flatout.runtime.backend import Backend, backend, current_backend
-from flatout.runtime.cache import CallMemo
 from flatout.runtime.checks import KERNEL_FLOATS, wrap_dim
 from flatout.runtime.dispatch import PLAIN_TYPES, is_ordinary
+from flatout.runtime.gates import Replacements
+from flatout.runtime.memo import CallMemo
 from flatout.runtime.private import DispatchMode, is_in_functorch
+from flatout.runtime.tapes import taped
 
 KERNEL_DTYPES = frozenset(
     (*KERNEL_FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
@@ -38,9 +40,6 @@ _UNCHANGED = nullcontext()
 CALLS = CallMemo()
 recall, remember = CALLS.recall, CALLS.remember
 
-# The name of an ATen overload, and a function of its arguments that returns None to decline.
-Replacements = Mapping[str, Callable[..., Any]]
-
 
 def is_traceable(tensor: object) -> bool:
     """`is_ordinary`, as far as `torch.compile` can tell."""
@@ -50,6 +49,18 @@ def is_traceable(tensor: object) -> bool:
 def is_for_the_cpu(tensor: object) -> bool:
     """Whether torch gets the call whatever its other arguments, so that they need no look."""
     return type(tensor) in PLAIN_TYPES and tensor.is_cpu and current_backend() != "triton"  # type: ignore[attr-defined]
+
+
+def attempted(attempt: Callable[..., _T], input: Any, *arguments: Any) -> _T | None:
+    """`attempt(input, *arguments)`, from a tape once it has one. None leaves the call to torch."""
+    if type(input) not in PLAIN_TYPES or is_compiling() or is_for_the_cpu(input):
+        return None
+    return taped(attempt.__name__, attempt, input, *arguments)
+
+
+def has_at_least(fewest: int, tensor: Tensor) -> bool:
+    """Whether `tensor` is large enough for a kernel. For the `triton` backend, any is."""
+    return tensor.numel() >= fewest or current_backend() == "triton"
 
 
 def needs_grad(*values: object) -> bool:
@@ -206,4 +217,7 @@ def _can_receive(out: Any, result: Layout, sources: Sequence[Tensor]) -> bool:
 
 
 def share_memory(first: Tensor, second: Tensor) -> bool:
-    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+    """Whether their storages overlap, as two do that wrap one buffer."""
+    one, other = first.untyped_storage(), second.untyped_storage()
+    ends = (one.data_ptr() + one.nbytes(), other.data_ptr() + other.nbytes())
+    return max(one.data_ptr(), other.data_ptr()) < min(ends)

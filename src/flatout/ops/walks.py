@@ -4,6 +4,7 @@ Softmax, the norms and selection all total something along a lane and then use i
 block of lanes through a span of steps. If a lane fits in one tile, it is read only once.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -27,9 +28,29 @@ from flatout.runtime.coalescing import load, store
 from flatout.runtime.device import device_facts
 from flatout.runtime.integers import ceil_div, next_power_of_2
 from flatout.runtime.kernel_helpers import narrow
+from flatout.runtime.tuning import Setting
 
 _TILE = 4096
 _ELEMENTS_PER_WARP = 1024
+_MOST_HELD_IN_A_COLUMN = 64
+
+
+class RowTile(NamedTuple):
+    elements: int
+    warps: int
+
+
+class ColumnTile(NamedTuple):
+    bytes_across: int
+    elements_per_thread: int
+    warps: int
+
+
+# For lanes that take several tiles.
+ROW_TILE = Setting("layers.row_tile", [RowTile(2048, 4), RowTile(4096, 8), RowTile(1024, 2)])
+COLUMN_TILE = Setting(
+    "layers.column_tile", [ColumnTile(128, 32, 4), ColumnTile(256, 32, 4), ColumnTile(256, 16, 8)]
+)
 
 
 class Walk(NamedTuple):
@@ -46,6 +67,7 @@ class Walk(NamedTuple):
     holds: Any  # Whether a lane is one tile.
     shifted: Any  # A bit for each tensor whose rows start early, at an aligned address.
     wide: Any
+    warp_count: Any
 
     @property
     def programs(self) -> int:
@@ -53,9 +75,7 @@ class Walk(NamedTuple):
 
     @property
     def warps(self) -> int:
-        tile = self.groups.value * self.items.value * self.width.value
-        per_warp = _ELEMENTS_PER_WARP // (1 if self.holds.value else 2)
-        return min(max(tile // per_warp, 1), 16)
+        return self.warp_count.value
 
 
 def plan_walk(
@@ -64,7 +84,7 @@ def plan_walk(
     source: Layout,
     *,
     most_held: int,
-    tile: int = _TILE,
+    tile: int | None = None,
     items: int | None = None,
     shifts: bool = False,
     splits: bool = True,
@@ -76,7 +96,7 @@ def plan_walk(
         lanes: The other dimensions, which are walked in the order in which `source` has them.
         source: It gives the dtype and the device.
         most_held: The largest tile that the kernel has registers for.
-        tile: The elements in a tile otherwise.
+        tile: The elements in a tile, if the kernel has its own idea of that.
         items: The steps in a group, if the kernel depends on that.
         shifts: Whether the kernel allows long rows at odd offsets to start early.
         splits: Whether it allows a lane to be cut into spans.
@@ -85,23 +105,35 @@ def plan_walk(
     steps = merged(steps) or [Dim(1, (1,) * tensors)]
     lanes = merged(sorted(lanes, key=stride_key, reverse=True))
     length, lane_count = next_power_of_2(count(steps)), next_power_of_2(count(lanes))
-    vector = 16 // min(max(source.dtype.itemsize, 2), 4)
+    itemsize = min(max(source.dtype.itemsize, 2), 4)
+    vector = 16 // itemsize
 
     # A tensor that is the same for all lanes, or all steps, has no say.
     pairs = zip(steps[-1].strides, lanes[-1].strides, strict=True) if lanes else ()
     along_rows = all(step <= lane for step, lane in pairs if step and lane)
-    narrowest = 1 if along_rows else min(2 * vector, lane_count)
-    if not splits:
-        narrowest = min(narrowest, max(most_held // length, 1))
-    shifted = _shifted(steps, lanes) if shifts and along_rows and length > tile else 0
-    holds = length * narrowest <= most_held and not shifted
+    shifted = _shifted(steps, lanes) if shifts and along_rows and length > _TILE else 0
+    run = vector if shifted else _run(vector, *((steps, lanes) if along_rows else (lanes, steps)))
+    if along_rows or not splits:
+        holds = length <= most_held and not shifted
+    else:  # Threads would trade a total for each of their lanes, which only a long walk repays.
+        holds = length <= _MOST_HELD_IN_A_COLUMN and most_held > 0
+
     if holds:
-        wanted = tile if along_rows else min(max(tile, length * 4 * vector), most_held)
-        depth, width = length, min(max(wanted // length, narrowest), lane_count)
+        wanted = tile or _TILE
+        wanted = wanted if along_rows else min(max(wanted, length * 4 * vector), most_held)
+        depth, width = length, min(max(wanted // length, 1), lane_count)
+        warps = depth * width // _ELEMENTS_PER_WARP
+    elif along_rows:
+        elements, warps = (tile, 8) if tile else ROW_TILE.on(source.device)
+        depth, width = min(elements, length), 1
     else:
-        width = 1 if along_rows else min(8 * vector, lane_count)
-        depth = min(tile // width, length)
-    items = min(items or vector, depth)
+        across, per_thread, warps = COLUMN_TILE.on(source.device)
+        width = min(across // itemsize, lane_count)
+        depth = min(max(32 * warps * per_thread // width, items or 1), length)
+    warps = min(max(min(warps, depth * width // (32 * run)), 1), 16)
+    # A group is what one thread holds, so that only the groups' totals cross between threads.
+    thread_rows = max(32 * warps * run // width, 1)
+    items = min(items or (run if along_rows else max(depth // thread_rows, 1)), depth)
 
     tiles = ceil_div(count(steps) + (VECTOR.value - 1 if shifted else 0), depth)
     lane_blocks, multiprocessors = (
@@ -112,13 +144,21 @@ def plan_walk(
     if splits and lane_blocks < 2 * multiprocessors:
         spans = max(min(8 * multiprocessors // lane_blocks, tiles // 4), 1)
     span_tiles = ceil_div(tiles, spans)
-    settings = (depth // items, items, width, holds, shifted, needs_wide_offsets([*lanes, *steps]))
+    wide = needs_wide_offsets([*lanes, *steps])
+    settings = (depth // items, items, width, holds, shifted, wide, warps)
     return Walk(
         axis(steps, tensors, lanes),
         axis(lanes, tensors),
         *(span_tiles, ceil_div(tiles, span_tiles), lane_blocks),
         *map(tl.constexpr, settings),
     )
+
+
+def _run(vector: int, fast: list[Dim], slow: list[Dim]) -> int:
+    """How many elements of the first tensor one aligned access can take, along `fast`."""
+    *outer, inner = fast
+    strides = (dim.strides[0] for dim in (*outer, *slow))
+    return math.gcd(vector, inner.size, *strides) if inner.strides[0] == 1 else 1
 
 
 def _shifted(steps: list[Dim], lanes: list[Dim]) -> int:
@@ -171,8 +211,12 @@ def read(
     """A tile of one of the walk's tensors, with `OTHER` where it has no element."""
     FASTEST: tl.constexpr = GROUP if walk.steps.leads[TENSOR] else LANE
     pointers = pointer + _offsets(TENSOR, walk, lane, tile)
-    if walk.shifted and _is_whole(walk, tile):  # A mask that varies would narrow the accesses.
-        values = load(pointers, inside(walk.lanes, lane), FASTEST, OTHER)
+    if walk.shifted:  # A mask that varies within a group would narrow all the accesses.
+        whole = _whole_groups(walk, lane, tile)
+        values = load(pointers, whole, FASTEST, OTHER)
+        if not _is_whole(walk, tile):
+            edges = load(pointers, present(walk, lane, tile) & ~whole, FASTEST, OTHER)
+            values = tl.where(whole, values, edges)
     else:
         values = load(pointers, present(walk, lane, tile), FASTEST, OTHER)
     return values
@@ -192,8 +236,11 @@ def write(
         pointer + _offsets(TENSOR, walk, lane, tile),
         narrow(values, pointer.dtype.element_ty),
     )
-    if walk.shifted and _is_whole(walk, tile):
-        store(pointers, values, inside(walk.lanes, lane), FASTEST)
+    if walk.shifted:
+        whole = _whole_groups(walk, lane, tile)
+        store(pointers, values, whole, FASTEST)
+        if not _is_whole(walk, tile):
+            store(pointers, values, present(walk, lane, tile) & ~whole, FASTEST)
     else:
         store(pointers, values, present(walk, lane, tile), FASTEST)
 
@@ -207,6 +254,13 @@ def lane_sums(values: tl.tensor) -> tl.tensor:
 def _slots(walk: Walk, tile: tl.tensor) -> tl.tensor:
     within = arange_along(walk.groups, GROUP) * walk.items + arange_along(walk.items, ITEM)
     return widened(within, walk.wide) + tile * (walk.groups * walk.items)
+
+
+@triton.jit
+def _whole_groups(walk: Walk, lane: tl.tensor, tile: tl.tensor) -> tl.tensor:
+    group = widened(arange_along(walk.groups, GROUP), walk.wide) + tile * walk.groups
+    first = group * walk.items - offsets(walk.lanes, lane, 0) % VECTOR
+    return (first >= 0) & (first + walk.items <= walk.steps.length) & inside(walk.lanes, lane)
 
 
 @triton.jit

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import importlib.util
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -29,6 +31,9 @@ FAMILIES: tuple[Family, ...] = get_args(Family)
 _ON_TENSOR_CORES = ("matrix", "sparse_coding", "embedding")
 
 _override: ContextVar[Backend | None] = ContextVar("flatout_backend", default=None)
+# How many `backend` blocks are open on any thread. C++ reads it, and plays tapes only if none is.
+OVERRIDES = ctypes.c_int(0)
+_counting = threading.Lock()
 
 
 @contextmanager
@@ -44,6 +49,7 @@ def backend(name: Backend) -> Iterator[None]:
     import torch
 
     token = _override.set(_checked("backend", name))
+    _count_overrides(1)
     try:
         if name == "reference":
             # On autograd's own threads, activation checkpointing would recompute with kernels.
@@ -52,7 +58,13 @@ def backend(name: Backend) -> Iterator[None]:
         else:
             yield
     finally:
+        _count_overrides(-1)
         _override.reset(token)
+
+
+def _count_overrides(change: int) -> None:
+    with _counting:
+        OVERRIDES.value += change
 
 
 def current_backend() -> Backend:

@@ -1,5 +1,6 @@
 """Whether a kernel may read and write a tensor's memory behind torch's back."""
 
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -7,6 +8,8 @@ import torch
 from flatout.runtime.private import is_intercepted
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+RECORDER: ContextVar[Any] = ContextVar("flatout_recorder", default=None)  # A `tapes.Recorder`.
+recording = RECORDER.get
 
 
 def is_dense(value: Any) -> bool:
@@ -16,4 +19,5 @@ def is_dense(value: Any) -> bool:
 
 def is_ordinary(value: Any) -> bool:
     """Whether `value` is a tensor in plain memory, with nothing tracing or transforming its ops."""
-    return is_dense(value) and not (value.is_neg() or is_intercepted(value))
+    own_modes = 0 if recording() is None else 1
+    return is_dense(value) and not (value.is_neg() or is_intercepted(value, own_modes))

@@ -64,6 +64,10 @@ def fault_log(device: torch.device) -> torch.Tensor:
         return _log
 
 
+def is_fault_log(tensor: torch.Tensor) -> bool:
+    return tensor is _log
+
+
 def raise_pending_fault() -> None:
     """Raise `IndexError`, once, for a bad index that a kernel has found by now."""
     if not is_dynamo_compiling() and _words[0] and (message := _take_fault()):

@@ -1,49 +1,112 @@
-// A kernel for torch's dispatcher that picks between two others. `gates.py` says by what rule.
+// A kernel for torch's dispatcher that picks between torch's own, a tape, and one in Python.
+// It is compiled after `tapes.cpp`, and `gates.py` says what the rules are.
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/ScopeExit.h>
 
-using c10::DispatchKey;
 using c10::SafeKernelFunction;
-using c10::TensorImpl;
 
-enum DenseRule { ALWAYS, IF_MIXED, IF_WIDENING };
+enum Rule { ALWAYS, UNLESS_UNIFORM, UNLESS_NARROWING, UNLESS_ALIGNED };
+
+struct Tally {
+    int64_t replaced, filtered, declined;
+};
+
+// For the kernel in Python that this thread is about to enter, if it is to record its call.
+struct Request {
+    const std::shared_ptr<Entry> &entry;
+    const Call &call;
+};
+static thread_local const Request *waiting;
+
+static PyObject *take_request(PyObject *, PyObject *const *, Py_ssize_t) {
+    HANDLE_TH_ERRORS
+    const Request *request = std::exchange(waiting, nullptr);
+    if (!request) Py_RETURN_NONE;
+    return request_for(request->entry, request->call).release().ptr();
+    END_HANDLE_TH_ERRORS
+}
 
 class Gate : public c10::OperatorKernel {
   public:
-    Gate(SafeKernelFunction original, SafeKernelFunction replacement, int64_t fewest, int rule)
-        : original(original), replacement(replacement), fewest(fewest), rule(rule) {}
+    Gate(SafeKernelFunction original, SafeKernelFunction replacement, int64_t fewest, int rule,
+         Tally *tally)
+        : original(original), replacement(replacement), fewest(fewest), rule(rule), tally(tally) {}
 
     void operator()(const c10::OperatorHandle &op, c10::DispatchKeySet keys, c10::Stack *stack) {
         auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
-        (admits(arguments) ? replacement : original).callBoxed(op, keys, stack);
+        if (!admits(arguments)) {
+            tally->filtered++;
+            return original.callBoxed(op, keys, stack);
+        }
+        Call call;
+        bool is_known = !*host.overrides && Call::is_unwatched();
+        for (const c10::IValue &argument : arguments) is_known = is_known && call.add(argument);
+        auto entry = is_known ? find(call) : nullptr;
+        if (is_known && (!entry || entry->verdict == Entry::DECLINED)) {
+            tally->declined++;
+            return original.callBoxed(op, keys, stack);
+        }
+        if (is_playable(entry)) {
+            tally->replaced++;
+            torch::jit::drop(*stack, arguments.size());
+            for (Tensor &result : play(entry->tape, call.tensors)) stack->push_back(result);
+            return;
+        }
+        Request request{entry, call};
+        waiting = entry && entry->is_due() ? &request : nullptr;
+        auto withdraw = c10::make_scope_exit([] { waiting = nullptr; });
+        replacement.callBoxed(op, keys, stack);
     }
 
   private:
+    // To plan and record a new kind of call costs what about this many calls gain.
+    static const int64_t FREE_KINDS = 64, CALLS_FOR_A_KIND = 64, MOST_KINDS = 4096;
+
     SafeKernelFunction original, replacement;
     int64_t fewest;
     int rule;
+    Tally *tally;
+    Table table;
+    std::atomic<int64_t> calls = 0, kinds = 0;
+
+    // A verdict is never taken back, so a checkpoint's two forward passes take the same way.
+    std::shared_ptr<Entry> find(const Call &call) {
+        auto entry = table.find(call, MOST_KINDS);
+        if (entry && entry->verdict == Entry::NEW) {
+            if (kinds < FREE_KINDS + calls / CALLS_FOR_A_KIND) kinds++;
+            else entry->verdict = Entry::DECLINED;
+        }
+        if (entry && entry->verdict != Entry::DECLINED) calls++;
+        return entry;
+    }
 
     bool admits(c10::ArrayRef<c10::IValue> arguments) const {
         const TensorImpl *first = nullptr;
-        bool is_large = false, is_one_run = rule != ALWAYS;
+        bool is_large = false, suits_torch = rule != ALWAYS;
         for (const c10::IValue &argument : arguments) {
             if (!argument.isTensor() || !argument.toTensor().defined()) continue;
             const TensorImpl *tensor = argument.unsafeToTensorImpl();
             // A subclass, such as a compiler's stand-in, may have no plain sizes.
             if (tensor->key_set().has(DispatchKey::Python)) return false;
             is_large |= tensor->numel() >= fewest;
-            if (!is_one_run || tensor->is_wrapped_number()) continue;
+            if (!suits_torch || tensor->is_wrapped_number()) continue;
             first = first ? first : tensor;
-            is_one_run = runs_with(first, tensor);
+            suits_torch = rule == UNLESS_ALIGNED ? is_aligned(tensor) : runs_with(first, tensor);
         }
-        return is_large && !is_one_run;
+        return is_large && !suits_torch;
     }
 
     bool runs_with(const TensorImpl *first, const TensorImpl *other) const {
-        bool types_suit = rule == IF_MIXED ? first->dtype() == other->dtype()
-                                           : first->itemsize() <= other->itemsize();
+        bool types_suit = rule == UNLESS_UNIFORM ? first->dtype() == other->dtype()
+                                                 : first->itemsize() <= other->itemsize();
         return types_suit && first->sizes() == other->sizes() &&
                first->strides() == other->strides() && other->is_non_overlapping_and_dense();
+    }
+
+    static bool is_aligned(const TensorImpl *matrix) {
+        auto sizes = matrix->sizes();
+        return sizes.size() < 2 || (sizes.end()[-1] | sizes.end()[-2]) % 8 == 0;
     }
 };
 
@@ -73,12 +136,12 @@ extern "C" Site *find_site(const char *op, const char *overload, const char *key
     return nullptr;
 }
 
-extern "C" bool add_gate(Site *site, int64_t fewest, int rule) try {
+extern "C" bool add_gate(Site *site, int64_t fewest, int rule, Tally *tally) try {
     Silence silence;
     c10::WarningUtils::WarningHandlerGuard guard(&silence);
     SafeKernelFunction replacement = kernel_for(site->name, site->key);
     auto kernel = c10::KernelFunction::makeFromBoxedKernel(c10::BoxedKernel::makeFromFunctor(
-        std::make_unique<Gate>(site->original, replacement, fewest, rule)));
+        std::make_unique<Gate>(site->original, replacement, fewest, rule, tally)));
     site->registration = c10::Dispatcher::singleton().registerImpl(
         site->name, site->key, kernel, std::nullopt, nullptr, "flatout");
     return true;

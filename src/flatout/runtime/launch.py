@@ -5,7 +5,7 @@ import ctypes
 import functools
 import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from flatout.runtime import helper, private
 from flatout.runtime.backend import interpreting
 from flatout.runtime.compiling import compile_kernel, rehearsing
 from flatout.runtime.device import device_facts
+from flatout.runtime.dispatch import recording
 from flatout.runtime.native import what_triton_lacks
 
 Grid = tuple[int, ...]
@@ -55,6 +56,8 @@ class Launch:
     def __call__(self, *arguments: Any, grid: Grid | None = None) -> None:
         """Run on the current stream. `grid` replaces the fixed one for this call."""
         axes = self._grid if grid is None else _three_axes(grid)
+        if (recorder := recording()) is not None:
+            recorder.note_launch(*self._for_tape(axes, arguments))
         if self._interpreted:
             if not rehearsing():
                 self._interpret(axes, arguments)
@@ -87,7 +90,7 @@ class Launch:
         """
         if programs is None:
             programs = self._grid[0]
-        if not (self._interpreted or rehearsing()):
+        if not (self._interpreted or rehearsing() or recording()):
             if self._direct is None:
                 self._bind(tensors, values)
             if self._direct and self._direct(tensors, values, programs):
@@ -119,14 +122,34 @@ class Launch:
         present = [tensor for tensor in tensors if tensor is not None]
         if any(tensor.data_ptr() & 15 for tensor in present):
             return
-        arguments, device = (*tensors, *values), tensors[0].device
+        arguments, given = (*tensors, *values), len(present) + len(values)
+        self._direct = False
+        if binary := self._binary(arguments):
+            has_fixed_tensors = any(isinstance(x, Tensor) for _, x in binary.parameters[given:])
+            kinds = binary.types[len(tensors) : len(arguments)]
+            if not has_fixed_tensors and all(kind in _TYPE_CODES for kind in kinds):
+                self._direct = _direct_launcher(binary, tensors[0].get_device(), given)
+
+    def _for_tape(self, axes: Grid, arguments: Sequence[Any]) -> tuple[Any, list[Any]]:
+        """The arguments of `Recorder.note_launch`."""
+        binary = None if self._interpreted or 0 in axes else self._binary(arguments)
+        if binary is None:
+            return None, []
+        settings = (binary.function, *axes, 32 * binary.warps, binary.shared_bytes)
+        return settings, [
+            value if isinstance(value, Tensor) else struct.unpack("q", _word(code, value))[0]
+            for code, value in binary.parameters
+        ]
+
+    def _binary(self, arguments: Sequence[Any]) -> "_Binary | None":
+        """The kernel for these arguments, loaded, unless only Triton can launch it."""
+        device = arguments[0].device
         with torch.cuda.device(device):
             kernel = self.compile(*arguments)
             types, settings = private.kernel_interface(kernel)
             parameters = list(_parameters(types, (*arguments, *self._trailing(arguments))))
             scratch = [size for name, size in settings.items() if name.endswith("scratch_size")]
             parameters += [("O", None)] * len(scratch)  # Triton appends a pointer for each.
-            given = len(present) + len(values)
             is_plain = (
                 not _IS_AMD
                 and private.inductor_launcher() is not None
@@ -135,28 +158,30 @@ class Launch:
                 and settings["num_ctas"] == 1
                 and settings["shared"] <= device_facts(device).shared_memory_bytes
                 and all(code for code, _ in parameters)
-                and not any(isinstance(value, Tensor) for _, value in parameters[given:])
-                and all(kind in _TYPE_CODES for kind in types[len(tensors) : len(arguments)])
             )
-            index = tensors[0].get_device()
-            self._direct = is_plain and _direct_launcher(kernel, index, settings, parameters, given)
+            if not is_plain:
+                return None
+            key = (kernel.hash, arguments[0].get_device())
+            if key not in _handles:
+                _handles[key] = private.load_binary(kernel, key[1])
+        return _Binary(_handles[key], settings["num_warps"], settings["shared"], types, parameters)
 
 
-def _direct_launcher(
-    kernel: Any,
-    device: int,
-    settings: dict[str, Any],
-    parameters: list[tuple[str, Any]],
-    given: int,
-) -> _Direct:
+class _Binary(NamedTuple):
+    function: int
+    warps: int
+    shared_bytes: int
+    types: tuple[Any, ...]
+    parameters: list[tuple[str, Any]]  # A type code and a value for each.
+
+
+def _word(code: str, value: Any) -> bytes:
+    return bytes(8) if value is None else struct.pack(_WORDS[code], value)
+
+
+def _direct_launcher(binary: _Binary, device: int, given: int) -> _Direct:
     """Launches through the helper, or else through Inductor's launcher: both are in C++."""
-    if (kernel.hash, device) not in _handles:
-        _handles[kernel.hash, device] = private.load_binary(kernel, device)
-    function, warps, shared = (
-        _handles[kernel.hash, device],
-        settings["num_warps"],
-        settings["shared"],
-    )
+    function, warps, shared, _, parameters = binary
     codes = "".join(code for code, _ in parameters)
     fixed = tuple(value for _, value in parameters[given:])
     is_only_device = torch.cuda.device_count() == 1
@@ -166,9 +191,7 @@ def _direct_launcher(
     # As `struct Kernel` in `helper.cpp`.
     packed = struct.pack("6Q", _driver_launcher(), function, 32 * warps, shared, given, len(codes))
     packed += bytes(8 * given)
-    for code, value in parameters[given:]:
-        packed += bytes(8) if value is None else struct.pack(_WORDS[code], value)
-    packed += codes.encode()
+    packed += b"".join(_word(*each) for each in parameters[given:]) + codes.encode()
     helper.request()
 
     def launch(tensors: Sequence[Any], values: tuple[Any, ...], programs: int) -> bool:

@@ -48,6 +48,7 @@ def build_against_torch(source: str, *libraries: str) -> ctypes.PyDLL:
     """
     root = Path(torch.__file__).parent
     flags = ["-O2", "-std=c++20", "-DNDEBUG", f"-I{root}/include", f"-I{_python_headers()}"]
+    flags += [f"-I{root}/include/torch/csrc/api/include"]
     flags += ["-x", "c++", "-", f"-L{root}/lib"]
     flags += [f"-l{name}" for name in ("c10", *libraries, "stdc++")]
     builds = (torch.__version__, torch.version.git_version, sys.version, platform.libc_ver())
@@ -70,6 +71,12 @@ def _built(source: str, flags: list[str]) -> Iterator[Path]:
         if done.returncode:
             raise RuntimeError(f"the C compiler failed: {done.stderr.strip()}")
         yield library
+
+
+@functools.cache
+def has_cxx_compiler() -> bool:
+    """Slim images often have a C compiler, for Triton, without its C++ half."""
+    return bool(_compiler() and any(map(shutil.which, ("g++", "clang++", "c++"))))
 
 
 def is_chosen() -> bool:

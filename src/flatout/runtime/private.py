@@ -205,12 +205,12 @@ float32_precision = functools.partial(
 )
 
 
-def is_intercepted(tensor: Tensor) -> bool:
+def is_intercepted(tensor: Tensor, own_modes: int) -> bool:
     """Whether a mode, a transform or a trace must see the ops on `tensor`, or it has no memory."""
     return bool(
         not _has_storage(tensor)  # As the batched gradients of a vectorized Jacobian.
         or _is_zero_tensor(tensor)
-        or _dispatch_modes()
+        or _dispatch_modes() > own_modes
         or is_in_functorch()
         or _is_jit_tracing()
         or forward_ad_level() >= 0

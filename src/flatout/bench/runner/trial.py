@@ -23,7 +23,7 @@ from flatout.bench.runner.checking import (
     snapshot,
     tensors_in,
 )
-from flatout.runtime import helper
+from flatout.runtime import helper, tapes
 from flatout.runtime.checks import check_integer, check_number
 from flatout.runtime.device import synchronize
 from flatout.runtime.timing import DeviceTimer, call_time, evict_cache, hold_stream, unstalled_time
@@ -103,6 +103,10 @@ class Trial:
         """Warm up, and make a timer for each clock that can be read. They may hold CUDA graphs."""
         work, device = self._work, self._device
         helper.wait()
+        if self.candidate.ours and tapes.is_wanted():
+            tapes.library()
+            for _ in range(3):  # A call is planned, recorded, and then played, as is its backward.
+                work()
         rough = call_time(work, device)
         warmup = _calls_in(0.01, rough) - 1 if sampling.warmup is None else sampling.warmup
         if warmup:

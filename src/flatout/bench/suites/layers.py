@@ -97,6 +97,58 @@ class Layers:
             bytes=round(moved),
         )
 
+    def loss(self, *sides: int) -> Case:
+        shape = self.shape(*sides)
+
+        def inputs() -> list[Tensor]:
+            target = torch.randint(shape[1], (shape[0], *shape[2:]), device=self.device)
+            return [self.values(shape, BF16), target, torch.ones((), device=self.device)]
+
+        def call(library: Any, logits: Tensor, target: Tensor) -> Tensor:
+            with torch.autocast(self.device.type, BF16, enabled=logits.dtype is BF16):
+                return library.cross_entropy(logits, target)
+
+        title, moved = _title("cross_entropy", shape, BF16), 3 * math.prod(shape) * BF16.itemsize
+        return self.case(title, call, inputs, moved, backward=True, peer_tolerance=0.1)
+
+    def rows(self, name: str, count: int, width: int, backward: bool = False) -> Case:
+        shape = self.shape(count, width)
+
+        def inputs() -> list[Tensor]:
+            shapes = [shape, shape[1:], shape[1:], *[shape] * backward]
+            return [self.values(each, BF16) for each in shapes]
+
+        def call(library: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+            last = bias if name == "layer_norm" else 1e-5
+            return getattr(library, name)(x, shape[1:], weight, last)
+
+        def liger(library: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+            if name == "layer_norm":
+                return library.liger_layer_norm(x, weight, bias, 1e-5)
+            return library.liger_rms_norm(x, weight, 1e-5, in_place=False)
+
+        moved = math.prod(shape) * BF16.itemsize * (5 if backward else 2)
+        title = _title(name, shape, BF16)
+        return self.case(title, call, inputs, moved, backward=backward, liger=liger)
+
+    def images(self, name: str, sides: Shape, layout: str, backward: bool = False) -> Case:
+        shape = self.shape(*sides)
+        # As under autocast, a batch norm's parameters are fp32.
+        dtype = BF16 if name == "group_norm" else FP32
+
+        def inputs() -> list[Tensor]:
+            x, grad = (self.values(shape, BF16, layout) for _ in range(2))
+            return [x, *(self.values(shape[1:2], dtype) for _ in range(2)), *[grad] * backward]
+
+        def call(library: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+            if name == "group_norm":
+                return library.group_norm(x, shape[1] // 8, weight, bias)
+            return library.batch_norm(x, None, None, weight, bias, True)
+
+        # The moments need a pass of their own, and so do the sums of the gradient.
+        moved = math.prod(shape) * BF16.itemsize * (8 if backward else 3)
+        return self.case(_title(name, shape, layout, BF16), call, inputs, moved, backward=backward)
+
 
 def _call(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
@@ -126,20 +178,6 @@ def softmax(make: Layers) -> Iterator[Case]:
             liger=(lambda library, x: library.liger_softmax(x)) if has_liger else None,
         )
 
-    def loss(*sides: int) -> Case:
-        shape = make.shape(*sides)
-
-        def inputs() -> list[Tensor]:
-            target = torch.randint(shape[1], (shape[0], *shape[2:]), device=make.device)
-            return [make.values(shape, BF16), target, torch.ones((), device=make.device)]
-
-        def call(library: Any, logits: Tensor, target: Tensor) -> Tensor:
-            with torch.autocast(make.device.type, BF16, enabled=logits.dtype is BF16):
-                return library.cross_entropy(logits, target)
-
-        title, moved = _title("cross_entropy", shape, BF16), 3 * math.prod(shape) * BF16.itemsize
-        return make.case(title, call, inputs, moved, backward=True, peer_tolerance=0.1)
-
     for sides in ((8192, 8192), (8191, 8193)):
         yield along("softmax", sides, 0, FP32)
         yield along("softmax", sides, 0, BF16)
@@ -147,57 +185,19 @@ def softmax(make: Layers) -> Iterator[Case]:
         yield along("logsumexp", sides, 1, BF16)
     yield along("softmax", (8, 150, 256, 256), 1, BF16)
     yield along("log_softmax", (64, 151_936), 1, FP32)
-    yield loss(8192, 50257)
-    yield loss(8, 150, 256, 256)
+    yield make.loss(8192, 50257)
+    yield make.loss(8, 150, 256, 256)
 
 
 def normalization(make: Layers) -> Iterator[Case]:
-    def rows(name: str, width: int, backward: bool = False) -> Case:
-        shape = make.shape(2**26 // width, width)
-
-        def inputs() -> list[Tensor]:
-            shapes = [shape, shape[1:], shape[1:], *[shape] * backward]
-            return [make.values(each, BF16) for each in shapes]
-
-        def call(library: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-            last = bias if name == "layer_norm" else 1e-5
-            return getattr(library, name)(x, shape[1:], weight, last)
-
-        def liger(library: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-            if name == "layer_norm":
-                return library.liger_layer_norm(x, weight, bias, 1e-5)
-            return library.liger_rms_norm(x, weight, 1e-5, in_place=False)
-
-        moved = math.prod(shape) * BF16.itemsize * (5 if backward else 2)
-        title = _title(name, shape, BF16)
-        return make.case(title, call, inputs, moved, backward=backward, liger=liger)
-
-    def images(name: str, sides: Shape, layout: str, backward: bool = False) -> Case:
-        shape = make.shape(*sides)
-        # As under autocast, a batch norm's parameters are fp32.
-        dtype = BF16 if name == "group_norm" else FP32
-
-        def inputs() -> list[Tensor]:
-            x, grad = (make.values(shape, BF16, layout) for _ in range(2))
-            return [x, *(make.values(shape[1:2], dtype) for _ in range(2)), *[grad] * backward]
-
-        def call(library: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-            if name == "group_norm":
-                return library.group_norm(x, shape[1] // 8, weight, bias)
-            return library.batch_norm(x, None, None, weight, bias, True)
-
-        # The moments need a pass of their own, and so do the sums of the gradient.
-        moved = math.prod(shape) * BF16.itemsize * (8 if backward else 3)
-        return make.case(_title(name, shape, layout, BF16), call, inputs, moved, backward=backward)
-
     for name in ("layer_norm", "rms_norm"):
-        yield from (rows(name, width) for width in (64, 768, 1001, 4096))
-    yield from (rows("layer_norm", width, backward=True) for width in (64, 768, 4096))
+        yield from (make.rows(name, 2**26 // width, width) for width in (64, 768, 1001, 4096))
+    yield from (make.rows("layer_norm", 2**26 // width, width, True) for width in (64, 768, 4096))
     for layout in _LAYOUTS:
-        yield images("group_norm", (16, 256, 128, 128), layout)
-        yield images("group_norm", (16, 256, 127, 129), layout, backward=True)
-        yield images("batch_norm", (64, 256, 56, 56), layout, backward=True)
-        yield images("batch_norm", (256, 2048, 7, 7), layout, backward=True)
+        yield make.images("group_norm", (16, 256, 128, 128), layout)
+        yield make.images("group_norm", (16, 256, 127, 129), layout, backward=True)
+        yield make.images("batch_norm", (64, 256, 56, 56), layout, backward=True)
+        yield make.images("batch_norm", (256, 2048, 7, 7), layout, backward=True)
 
 
 def copies(make: Layers) -> Iterator[Case]:

@@ -9,14 +9,16 @@ from typing import Any, NamedTuple
 import torch
 
 from flatout.bench.case import Candidate, Case, Work, candidates_of
-from flatout.bench.suites import embedding, fista, ops, padding
+from flatout.bench.suites import embedding, fista, layers, ops, padding
 from flatout.bench.suites.embedding.workload import Workload
 from flatout.bench.suites.optimizer.elementwise import step_case
 from flatout.bench.suites.optimizer.matrix import orthogonalize_case
 from flatout.bench.suites.optimizer.workloads import Peers, Scenario
 from flatout.embedding.kernels import tiles
+from flatout.ops import walks
 from flatout.ops.elementwise import plan as elementwise
 from flatout.ops.indexing import plan as indexing
+from flatout.ops.normalization import plan as normalization
 from flatout.ops.reduction import plan as reduction
 from flatout.ops.sampling import plan as sampling
 from flatout.ops.scan import plan as scan
@@ -71,7 +73,7 @@ def start_afresh(device: torch.device, settings: Mapping[str, tuning.Stored] = {
 def sweeps(device: torch.device, families: Sequence[str] = ()) -> list[Sweep]:
     """Those of `families`, or else all, whose kernels this card can run."""
     small = device.type != "cuda"
-    makers = (_optimizers, _products, _sparse_coding, _embeddings, _ops)
+    makers = (_optimizers, _products, _sparse_coding, _embeddings, _ops, _layers)
     everything = [sweep for make in makers for sweep in make(device, small)]
     for family in families:
         check_choice("family", family, dict.fromkeys(sweep.family for sweep in everything))
@@ -184,3 +186,12 @@ def _ops(device: torch.device, small: bool) -> Iterator[Sweep]:
     yield Sweep(
         COPY_BYTES, replace(case, candidates={"flatout": functools.partial(mm, choice="all")})
     )
+
+
+def _layers(device: torch.device, small: bool) -> Iterator[Sweep]:
+    make = layers.Layers(device, "layers", compiled=False, small=small)
+    yield Sweep(walks.ROW_TILE, make.loss(1024, 50257))
+    yield Sweep(
+        walks.COLUMN_TILE, make.images("batch_norm", (32, 256, 56, 56), "channels-last", True)
+    )
+    yield Sweep(normalization.ROW_GRADIENTS, make.rows("layer_norm", 2**25 // 768, 768, True))

@@ -1,7 +1,8 @@
 """The public elementwise ops. Their gradients are torch's own.
 
-A launch costs the host a little more than an eager op, so under the `auto` backend a kernel runs
-only where eager would keep the card busy for longer. `flatout bench ops` measures both sides.
+From Python a launch costs the host a little more than an eager op, and from a tape less. So a call
+that can have a tape runs a kernel once it is worth compiling one, and any other only where eager
+would keep the card busy for longer. `flatout bench ops` measures both sides.
 """
 
 # mypy: disable-error-code="empty-body"
@@ -16,6 +17,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from flatout.ops.layout import Description, Layout, describe
 from flatout.ops.routing import KERNEL_DTYPES, KernelMode, fall_back, needs_grad, recall, remember
+from flatout.runtime import tapes
 from flatout.runtime.backend import current_backend, use_kernel
 from flatout.runtime.cache import cached
 from flatout.runtime.dispatch import PLAIN_TYPES, is_ordinary
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
     from flatout.ops.elementwise.plan import MapPlan
 
 FEWEST_ELEMENTS = 2**22  # With no operand this long, eager is done before a launch returns.
+_FEWEST_FOR_A_TAPE = 2**16 if tapes.are_expected() else FEWEST_ELEMENTS
 _FEWEST_IN_A_TILE = 256
 COSTLY = ("sin", "cos")  # In 16 bits, eager is short of the memory limit on these.
 TAKES_NUMBERS = ("add", "sub", "mul", "div")
@@ -49,7 +52,9 @@ def _unary(gives_floats: bool) -> Callable[[_Op], _Op]:
         def op(input: Tensor, *, out: Tensor | None = None) -> Tensor:
             raise_pending_fault()
             if out is None and type(input) in PLAIN_TYPES and not is_dynamo_compiling():
-                if input.numel() < FEWEST_ELEMENTS and current_backend() != "triton":
+                is_taped = input.is_cuda and not input.requires_grad
+                fewest = _FEWEST_FOR_A_TAPE if is_taped else FEWEST_ELEMENTS
+                if input.numel() < fewest and current_backend() != "triton":
                     return eager(input)
                 if (result := recall(name, input)) is not None:
                     return result
@@ -77,9 +82,11 @@ def _map_pair(
     raise_pending_fault()
     if out is None and options is None and type(input) in PLAIN_TYPES and not is_dynamo_compiling():
         is_pair = type(other) in PLAIN_TYPES
+        is_taped = is_pair and input.is_cuda and not (input.requires_grad or other.requires_grad)
+        fewest = _FEWEST_FOR_A_TAPE if is_taped else FEWEST_ELEMENTS
         if (
-            input.numel() < FEWEST_ELEMENTS
-            and (other.numel() < FEWEST_ELEMENTS if is_pair else _is_number(other))
+            input.numel() < fewest
+            and (other.numel() < fewest if is_pair else _is_number(other))
             and current_backend() != "triton"
         ):
             return _EAGER[name](input, other)
@@ -88,17 +95,18 @@ def _map_pair(
     return _map(name, (input, other), options or {}, out)
 
 
-def _is_small(input: object, other: object = None) -> bool:
+def _is_small(fewest: int, input: object, other: object = None) -> bool:
     return (
-        not (isinstance(input, Tensor) and input.numel() >= FEWEST_ELEMENTS)
-        and not (isinstance(other, Tensor) and other.numel() >= FEWEST_ELEMENTS)
+        not (isinstance(input, Tensor) and input.numel() >= fewest)
+        and not (isinstance(other, Tensor) and other.numel() >= fewest)
         and current_backend() != "triton"
     )
 
 
 def _map(name: str, operands: tuple[Any, ...], options: dict[str, Any], out: Any) -> Tensor:
     eager = _EAGER[name]
-    if is_compiling() or _is_small(*operands):
+    is_plain = out is None and not options and all(isinstance(x, Tensor) for x in operands)
+    if is_compiling() or _is_small(_FEWEST_FOR_A_TAPE if is_plain else FEWEST_ELEMENTS, *operands):
         return fall_back(eager, *operands, out=out, **options)
     tensors = operands if isinstance(operands[-1], Tensor) else operands[:1]
     numbers = operands[len(tensors) :]
@@ -115,6 +123,8 @@ def _map(name: str, operands: tuple[Any, ...], options: dict[str, Any], out: Any
 
     if all(map(is_ordinary, tensors)) and use_kernel(tensors[0], "elementwise"):
         if needs_grad(*tensors) or is_autocasting():
+            if _is_small(FEWEST_ELEMENTS, *operands):
+                return remember(call, eager, *tensors)
             if out is None:
                 with KernelMode(REPLACEMENTS):
                     return eager(*operands, **options)
@@ -131,7 +141,7 @@ def _map(name: str, operands: tuple[Any, ...], options: dict[str, Any], out: Any
 
 
 def _replacement(name: str, *operands: Any, **options: Any) -> Tensor | None:
-    if _is_small(*operands) or not use_kernel(operands[0], "elementwise"):
+    if _is_small(FEWEST_ELEMENTS, *operands) or not use_kernel(operands[0], "elementwise"):
         return None
     prepared = _prepared(name, operands, options)
     if prepared is None:
@@ -210,13 +220,15 @@ def _plan(
 def _suits_eager(name: str, plan: "MapPlan", layouts: list[Layout]) -> bool:
     """Eager is at the limit on one dense run of one dtype, except for 16-bit sines and cosines.
 
-    A kernel also loses if the dimensions are so short that its tiles are nearly empty.
+    On a short run only the host counts. A kernel also loses if the dimensions are so short that
+    its tiles are nearly empty.
     """
     is_one_run = len(plan.dims) == 1 and set(plan.dims[0].strides[: len(layouts)]) == {1}
     is_uniform = len({layout.dtype for layout in layouts}) == 1
     is_costly = name in COSTLY and layouts[0].dtype.itemsize == 2
     has_empty_tiles = plan.elements_per_program < _FEWEST_IN_A_TILE
-    return (is_one_run and is_uniform and not is_costly) or has_empty_tiles
+    is_long = layouts[-1].numel >= FEWEST_ELEMENTS
+    return (is_one_run and is_long and is_uniform and not is_costly) or has_empty_tiles
 
 
 @_unary(gives_floats=False)

@@ -7,18 +7,28 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from flatout.ops.layout import Description, Layout, describe
-from flatout.ops.routing import KERNEL_DTYPES, KernelMode, Replacements, fall_back, needs_grad
+from flatout.ops.routing import (
+    KERNEL_DTYPES,
+    KernelMode,
+    attempted,
+    fall_back,
+    has_at_least,
+    needs_grad,
+    share_memory,
+)
 from flatout.runtime.backend import current_backend, use_kernel
 from flatout.runtime.cache import cached
 from flatout.runtime.checks import KERNEL_FLOATS
 from flatout.runtime.dispatch import PLAIN_TYPES, is_ordinary
 from flatout.runtime.faults import raise_pending_fault
+from flatout.runtime.gates import Replacements
 
 if TYPE_CHECKING:
     from flatout.ops.elementwise.plan import MapPlan
 
 FEWEST_ELEMENTS = 2**21
 _FEWEST_IN_A_TILE = 256
+_FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
 _WORDS = {2: torch.int16, 4: torch.int32}
 
 
@@ -32,34 +42,38 @@ def contiguous(
         memory_format: `torch.contiguous_format`, `torch.channels_last` or `channels_last_3d`.
     """
     raise_pending_fault()
-    if type(input) not in PLAIN_TYPES or is_compiling() or not _is_large(input):
+    if type(input) not in PLAIN_TYPES or is_compiling() or not has_at_least(FEWEST_ELEMENTS, input):
         return Tensor.contiguous(input, memory_format=memory_format)
     if input.is_contiguous(memory_format=memory_format):
         return input
-    if is_ordinary(input) and memory_format is not torch.preserve_format:
+    if is_ordinary(input) and memory_format in _FORMATS:
         if needs_grad(input):
-            with KernelMode({"clone": _clone}):
+            with KernelMode({"clone": _clone_as}):
                 return input.contiguous(memory_format=memory_format)
-        if (copy := _clone(input, memory_format=memory_format)) is not None:
+        if (copy := attempted(_clone, input, _FORMATS.index(memory_format))) is not None:
             return copy
     return fall_back(Tensor.contiguous, input, memory_format=memory_format)
 
 
-def _is_large(tensor: Tensor) -> bool:
-    return tensor.numel() >= FEWEST_ELEMENTS or current_backend() == "triton"
+def _clone(source: Tensor, format_number: int) -> Tensor | None:
+    return _clone_as(source, memory_format=_FORMATS[format_number])
 
 
-def _clone(source: Tensor, *, memory_format: torch.memory_format) -> Tensor | None:
+def _clone_as(source: Tensor, *, memory_format: torch.memory_format) -> Tensor | None:
     return _copy(torch.empty_like(source, memory_format=memory_format), source)
 
 
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor | None:
-    if not (_is_large(target) and is_ordinary(source) and source.device == target.device):
+    if not (
+        has_at_least(FEWEST_ELEMENTS, target)
+        and is_ordinary(source)
+        and source.device == target.device
+    ):
         return None
     dtypes = {source.dtype, target.dtype}
     if not (dtypes <= {*KERNEL_FLOATS} or (len(dtypes) == 1 and dtypes <= KERNEL_DTYPES)):
         return None
-    if not use_kernel(target, "elementwise") or _may_overlap(source, target):
+    if not use_kernel(target, "elementwise") or share_memory(source, target):
         return None
     written = target
     if len(dtypes) == 1 and target.is_floating_point():  # As floats, NaNs would lose their bits.
@@ -69,12 +83,6 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor 
         return None
     plan.run(source, None, None, None, written)
     return target
-
-
-def _may_overlap(source: Tensor, target: Tensor) -> bool:
-    first, second = source.untyped_storage(), target.untyped_storage()
-    ends = (first.data_ptr() + first.nbytes(), second.data_ptr() + second.nbytes())
-    return max(first.data_ptr(), second.data_ptr()) < min(ends)
 
 
 @cached

@@ -13,7 +13,6 @@ from flatout.ops.indexing import reference
 from flatout.ops.layout import Description, Layout, describe
 from flatout.ops.routing import (
     KERNEL_DTYPES,
-    Replacements,
     fall_back,
     is_for_the_cpu,
     is_traceable,
@@ -26,6 +25,7 @@ from flatout.runtime.cache import cached
 from flatout.runtime.device import synchronize
 from flatout.runtime.dispatch import is_ordinary
 from flatout.runtime.faults import raise_pending_fault
+from flatout.runtime.gates import Replacements
 from flatout.runtime.private import apply_without_functorch
 
 if TYPE_CHECKING:

@@ -17,10 +17,11 @@ from flatout.ops.differentiable import (
     suits_kernels,
 )
 from flatout.ops.layout import Layout, describe
-from flatout.ops.routing import Replacements, fall_back
+from flatout.ops.routing import attempted, fall_back
 from flatout.runtime.cache import cached
 from flatout.runtime.checks import KERNEL_FLOATS
 from flatout.runtime.faults import raise_pending_fault
+from flatout.runtime.gates import Replacements
 
 _NARROWEST_FOR_EAGER = 512  # It gives a whole block of threads to each row.
 _SMALLEST_PLANE = 256
@@ -45,7 +46,7 @@ def layer_norm(
     """
     raise_pending_fault()
     arguments: Any = (input, normalized_shape, weight, bias, eps)
-    result = _layer_norm(*arguments)
+    result = attempted(_layer_norm, *arguments)
     return fall_back(functional.layer_norm, *arguments) if result is None else result
 
 
@@ -61,7 +62,7 @@ def rms_norm(
     """
     raise_pending_fault()
     arguments: Any = (input, normalized_shape, weight, eps)
-    result = _rms_norm(*arguments)
+    result = attempted(_rms_norm, *arguments)
     return fall_back(functional.rms_norm, *arguments) if result is None else result
 
 
@@ -83,7 +84,7 @@ def group_norm(
     """
     raise_pending_fault()
     arguments: Any = (input, num_groups, weight, bias, eps)
-    result = _group_norm(*arguments)
+    result = attempted(_group_norm, *arguments)
     return fall_back(functional.group_norm, *arguments) if result is None else result
 
 
@@ -110,7 +111,8 @@ def batch_norm(
         eps: Added to the variance.
     """
     raise_pending_fault()
-    result = _batch_norm(input, weight, bias, running_mean, running_var, training, momentum, eps)
+    tensors = (input, weight, bias, running_mean, running_var)
+    result = attempted(_batch_norm, *tensors, training, momentum, eps)
     if result is not None:
         return result
     others = (running_mean, running_var, weight, bias, training, momentum, eps)
@@ -218,10 +220,9 @@ def _channel_norm(
 ) -> Tensor | None:
     if not _fit((input.shape[1],), eps, *others):
         return None
-    if input.stride(1) == 1:
-        slowness = 2 if groups is None else 4
-    else:
-        slowness = 3 if math.prod(input.shape[2:]) >= _SMALLEST_PLANE else 0
+    slowness = 2 if input.stride(1) == 1 and groups is None else 3
+    if groups is not None and input.stride(1) > 1 and math.prod(input.shape[2:]) < _SMALLEST_PLANE:
+        slowness = 0
     if not beats_eager(slowness, input, *others):
         return None
     descriptions = describe(input), *map(described, others)

@@ -1,7 +1,8 @@
 """The kernels behind `group_norm` and `batch_norm`.
 
-A lane is a channel: of one sample for groups, and of all for a batch. Both passes first sum spans
-of each lane, then turn the sums of a group of lanes into `COEFFICIENTS`, and last apply those:
+A lane is a channel: of one sample for groups, and of all for a batch. In a batch of small planes it
+is one place of a channel. Both passes first sum spans of each lane, then turn the sums of a group
+of lanes into `COEFFICIENTS`, and last apply those:
 
     target = slope · (source − mean) + shift, and in the backward pass + gain · grad
 """
@@ -9,6 +10,7 @@ of each lane, then turn the sums of a group of lanes into `COEFFICIENTS`, and la
 import triton
 import triton.language as tl
 
+from flatout.ops.normalization.row_kernels import store_if_wanted
 from flatout.ops.tiles import inside, offsets
 from flatout.ops.walks import Walk, lane_sums, locate, present, read, write
 from flatout.runtime.kernel_helpers import narrow
@@ -82,6 +84,7 @@ def moments_kernel(
     members: tl.tensor,
     SPANS: tl.constexpr,
     MEMBERS: tl.constexpr,
+    OF_BATCH: tl.constexpr,
 ) -> None:
     """A program takes a group of `members` lanes. Without partials it uses the running moments."""
     group, member = tl.program_id(0).to(tl.int64), tl.arange(0, MEMBERS)
@@ -112,8 +115,9 @@ def moments_kernel(
             _blend(running_variance_ptr + group, variance * (elements / (elements - 1)), momentum)
 
     scale = tl.rsqrt(variance + eps)
-    weight = _per_channel(weight_ptr, lane % channels, mask, 1.0)
-    bias = _per_channel(bias_ptr, lane % channels, mask, 0.0)
+    channel = lane // members if OF_BATCH else lane % channels
+    weight = _per_channel(weight_ptr, channel, mask, 1.0)
+    bias = _per_channel(bias_ptr, channel, mask, 0.0)
     _store_record(coefficients_ptr, lane, mask, mean, scale * weight, bias, scale)
 
 
@@ -123,7 +127,8 @@ def gradient_terms_kernel(
     weight_ptr: tl.tensor,
     forward_ptr: tl.tensor,
     coefficients_ptr: tl.tensor,
-    sums_ptr: tl.tensor,
+    for_weight_ptr: tl.tensor,
+    for_bias_ptr: tl.tensor,
     spans: tl.tensor,
     length: tl.tensor,
     lanes: tl.tensor,
@@ -131,8 +136,9 @@ def gradient_terms_kernel(
     members: tl.tensor,
     SPANS: tl.constexpr,
     MEMBERS: tl.constexpr,
+    OF_BATCH: tl.constexpr,
 ) -> None:
-    """`sums_ptr` is [2, lanes]: each lane's share of the weight's gradient, and of the bias's."""
+    """It also writes the gradients of the weight and the bias; for groups, each sample's share."""
     member = tl.arange(0, MEMBERS)
     lane, mask = tl.program_id(0).to(tl.int64) * members + member, member < members
     firsts = tl.zeros((SPANS, MEMBERS), tl.float32)
@@ -146,10 +152,14 @@ def gradient_terms_kernel(
     mean = tl.load(forward_ptr + lane * COEFFICIENTS + MEAN, mask, 0.0)
     scale = tl.load(forward_ptr + lane * COEFFICIENTS + GAIN, mask, 0.0)
     for_weight, for_bias = tl.sum(seconds, 0) * scale, tl.sum(firsts, 0)
-    tl.store(sums_ptr + lane, for_weight, mask)
-    tl.store(sums_ptr + lanes + lane, for_bias, mask)
+    if OF_BATCH:
+        store_if_wanted(for_weight_ptr, tl.program_id(0), tl.sum(for_weight), None)
+        store_if_wanted(for_bias_ptr, tl.program_id(0), tl.sum(for_bias), None)
+    else:
+        store_if_wanted(for_weight_ptr, lane, for_weight, mask)
+        store_if_wanted(for_bias_ptr, lane, for_bias, mask)
 
-    weight = _per_channel(weight_ptr, lane % channels, mask, 1.0)
+    weight = _per_channel(weight_ptr, lane // members if OF_BATCH else lane % channels, mask, 1.0)
     share = scale / (tl.cast(length, tl.float32) * members)
     slope = -share * scale * tl.sum(weight * for_weight)
     shift = -share * tl.sum(weight * for_bias)

@@ -3,24 +3,49 @@
 Weights, biases and running moments must be contiguous.
 """
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from flatout.ops.differentiable import Tensors, TwoPasses
-from flatout.ops.layout import Description, Layout, Shape, dense, describe, dims_of, memory_order
+from flatout.ops.layout import (
+    Description,
+    Layout,
+    Shape,
+    dense,
+    describe,
+    dims_of,
+    memory_order,
+    stages_that_fit,
+)
 from flatout.ops.normalization import channel_kernels, row_kernels
 from flatout.ops.walks import Walk, plan_walk
 from flatout.runtime.cache import cached
 from flatout.runtime.device import device_facts
-from flatout.runtime.integers import next_power_of_2
+from flatout.runtime.integers import ceil_div, next_power_of_2
 from flatout.runtime.launch import Launch
+from flatout.runtime.tuning import Setting
 
 WIDEST_ROW = 8192
 MOST_MEMBERS = 4096
+_LARGEST_SMALL_PLANE = 256
+_SUMMED_COLUMNS = 16
+
+
+class RowGradients(NamedTuple):
+    tile: int
+    warps_per_multiprocessor: int
+    stages: int
+
+
+ROW_GRADIENTS = Setting(
+    "layers.row_gradients",
+    [RowGradients(2048, 16, 1), RowGradients(2048, 16, 3), RowGradients(1024, 32, 3)],
+)
 
 
 def _dense_like(source: Layout) -> Layout:
@@ -32,12 +57,21 @@ def _widened(*tensors: Tensor | None) -> list[Any]:
     return [None if each is None else each.float() for each in tensors]
 
 
-def _cast_like(
-    sums: Tensor | None, row: int, like: Tensor | None, is_wanted: bool
-) -> Tensor | None:
-    if not is_wanted or sums is None or like is None:
-        return None
-    return sums[row].view(like.shape).to(like.dtype)
+def _empty_gradients(parameters: Tensors, wanted: Sequence[bool]) -> list[Any]:
+    pairs = zip(parameters, wanted, strict=True)
+    return [each.new_empty(each.shape) if is_wanted else None for each, is_wanted in pairs]
+
+
+def _sum_partials(partials: Tensor, for_weight: Tensor | None, for_bias: Tensor | None) -> None:
+    dtypes = (None if each is None else each.dtype for each in (for_weight, for_bias))
+    _summer(*partials.shape[1:], partials.device, *dtypes).run((partials, for_weight, for_bias))
+
+
+@cached
+def _summer(rows: int, width: int, _device: torch.device, *dtypes: torch.dtype | None) -> Launch:
+    programs = ceil_div(width, _SUMMED_COLUMNS) * (len(dtypes) - dtypes.count(None))
+    settings = {"rows": rows, "width": width, "ROWS": 256, "COLUMNS": _SUMMED_COLUMNS}
+    return Launch(row_kernels.sum_partials_kernel, (programs,), **settings)
 
 
 class RowNormPlan(TwoPasses):
@@ -47,7 +81,7 @@ class RowNormPlan(TwoPasses):
         self, source: Layout, target: Layout, rank: int, centres: bool, eps: float
     ) -> None:
         self._rank, self._centres, self._eps, self._dtype = rank, centres, eps, target.dtype
-        walk = _row_walk(source, target.strides, (0,) * len(source.shape), rank, tile=4096)
+        walk = _row_walk(source, target.strides, (0,) * len(source.shape), rank)
         self._allocate = target.allocator()
         statistics = dense((walk.lanes.length, 2), torch.float32, source.device)
         self._allocate_statistics = statistics.allocator()
@@ -76,8 +110,10 @@ class RowNormPlan(TwoPasses):
         partials = partial_sums.allocator()() if for_others else None
         factors = None if weight is None else weight.contiguous()
         launch.run((grad, source, factors, statistics, target, partials))
-        sums = None if partials is None else partials.sum(0)
-        return target, _cast_like(sums, 0, weight, wanted[1]), _cast_like(sums, 1, bias, wanted[2])
+        parameters = _empty_gradients((weight, bias), wanted[1:])
+        if partials is not None:
+            _sum_partials(partials, *parameters)
+        return target, *parameters
 
     @cached
     def _gradients(
@@ -85,13 +121,23 @@ class RowNormPlan(TwoPasses):
     ) -> tuple[Launch, Layout, Layout]:
         source = Layout(*description)
         target = _dense_like(source)
-        walk = _row_walk(source, target.strides, Layout(*grad).strides, self._rank, tile=2048)
-        warps = min(2 * walk.warps, 16)  # The sums take as many registers again as the rows.
-        programs = min(walk.programs, device_facts(source.device).multiprocessors * 16 // warps)
-        partials = dense(
-            (programs, 1 + self._centres, walk.steps.length), torch.float32, source.device
+        card, (tile, resident, stages) = (
+            device_facts(source.device),
+            ROW_GRADIENTS.on(source.device),
         )
-        settings = {"walk": walk, "CENTRES": self._centres, "num_warps": warps}
+        walk = _row_walk(source, target.strides, Layout(*grad).strides, self._rank, tile)
+        warps = min(2 * walk.warps, 16)  # The sums take as many registers again as the rows.
+        sharers = max(resident // warps, 1)
+        programs = min(walk.programs, card.multiprocessors * sharers)
+        partials = dense(
+            (1 + self._centres, programs, walk.steps.length), torch.float32, source.device
+        )
+        elements = walk.groups.value * walk.items.value * walk.width.value
+        tile_bytes = elements * (source.dtype.itemsize + Layout(*grad).dtype.itemsize)
+        # Narrow copies to shared memory are very slow.
+        is_wide = walk.items.value * source.dtype.itemsize == 16
+        stages = stages_that_fit(stages, sharers * tile_bytes, card) if is_wide else 1
+        settings = {"walk": walk, "CENTRES": self._centres, "STAGES": stages, "num_warps": warps}
         return Launch(row_kernels.row_gradients_kernel, (programs,), **settings), target, partials
 
     def in_torch(self, source: Tensor, weight: Any, bias: Any, _statistics: Tensor) -> Tensor:
@@ -101,7 +147,9 @@ class RowNormPlan(TwoPasses):
         return functional.rms_norm(source, list(shape), weight, self._eps).to(self._dtype)
 
 
-def _row_walk(source: Layout, target: Shape, grad: Shape, rank: int, tile: int) -> Walk:
+def _row_walk(
+    source: Layout, target: Shape, grad: Shape, rank: int, tile: int | None = None
+) -> Walk:
     shape, device = source.shape, source.device
     weight = dense(shape[-rank:], torch.float32, device).strides_within(shape)
     per_lane = dense((*shape[:-rank], *[1] * rank), torch.float32, device).strides_within(shape)
@@ -122,7 +170,11 @@ class ChannelNormPlan(TwoPasses):
     ) -> None:
         self._groups, self._frozen, self._eps, self._dtype = groups, frozen, eps, target.dtype
         self._channels = source.shape[1]
-        self._members = 1 if groups is None else self._channels // groups
+        plane = math.prod(source.shape[2:])
+        # A walk along small, odd planes would have narrow accesses, and a division for each.
+        is_planar = source.strides[-1] == 1 and len(source.shape) > 2
+        self._by_place = groups is None and is_planar and plane % 4 and plane < _LARGEST_SMALL_PLANE
+        self._members = self._channels // groups if groups else plane if self._by_place else 1
         walk = self._walk(source, target.strides, (0,) * len(source.shape))
         self._sum, self._apply, partials = self._launches(walk, source.device)
         self._allocate, self._allocate_partials = target.allocator(), partials.allocator()
@@ -154,23 +206,25 @@ class ChannelNormPlan(TwoPasses):
         source, weight, bias, forward = saved
         forward, factors = forward.contiguous(), None if weight is None else weight.contiguous()
         total, terms, apply, result, partial_sums = self._gradients(
-            describe(grad), describe(source)
+            describe(grad), describe(source), *wanted[1:3]
         )
         partials, coefficients = partial_sums.allocator()(), self._allocate_coefficients()
-        sums = forward.new_empty(2, len(forward))
+        parameters = _empty_gradients((weight, bias), wanted[1:3])
         total.run((source, grad, forward, partials))
-        terms.run((partials, factors, forward, coefficients, sums))
+        if self._groups is None or not any(wanted[1:3]):
+            terms.run((partials, factors, forward, coefficients, *parameters))
+        else:
+            shares = forward.new_empty(2, len(source), self._channels)
+            terms.run((partials, factors, forward, coefficients, shares[0], shares[1]))
+            _sum_partials(shares, *parameters)
         target = result.allocator()() if wanted[0] else None
         if target is not None:
             apply.run((target, None if self._frozen else source, grad, coefficients))
-        if self._groups is not None and any(wanted[1:]):
-            sums = sums.view(2, -1, self._channels).sum(1)
-        parameters = _cast_like(sums, 0, weight, wanted[1]), _cast_like(sums, 1, bias, wanted[2])
         return target, *parameters, None, None, None
 
     @cached
     def _gradients(
-        self, grad: Description, description: Description
+        self, grad: Description, description: Description, *_wanted: bool
     ) -> tuple[Launch, Launch, Launch, Layout, Layout]:
         source = Layout(*description)
         target = _dense_like(source)
@@ -187,6 +241,7 @@ class ChannelNormPlan(TwoPasses):
         if self._groups is not None:
             result = functional.group_norm(source, self._groups, weight, bias, self._eps)
         elif self._frozen:
+            forward = forward[:: self._members]
             means, variances = forward[:, 0].contiguous(), forward[:, -1] ** -2 - self._eps
             result = functional.batch_norm(source, means, variances, weight, bias, eps=self._eps)
         else:
@@ -195,11 +250,12 @@ class ChannelNormPlan(TwoPasses):
 
     def _walk(self, source: Layout, target: Shape, grad: Shape) -> Walk:
         shape, first = source.shape, int(self._groups is None)
-        kept = [size if first <= dim < 2 else 1 for dim, size in enumerate(shape)]
+        end = len(shape) if self._by_place else 2
+        kept = [size if first <= dim < end else 1 for dim, size in enumerate(shape)]
         per_lane = dense(kept, torch.float32, source.device).strides_within(shape)
         dims = dims_of(shape, source.strides, target, per_lane, grad)
-        steps = sorted([*dims[:first], *dims[2:]], key=lambda each: -each.strides[0])
-        return plan_walk(steps, dims[first:2], source, most_held=4096)
+        steps = sorted([*dims[:first], *dims[end:]], key=lambda each: -each.strides[0])
+        return plan_walk(steps, dims[first:end], source, most_held=4096)
 
     @staticmethod
     def _launches(walk: Walk, device: torch.device) -> tuple[Launch, Launch, Layout]:
@@ -220,7 +276,8 @@ class ChannelNormPlan(TwoPasses):
             lanes=walk.lanes.length,
             channels=self._channels,
             members=self._members,
-            SPANS=max(256 // members, 1),
+            SPANS=max(512 // members, 1),
             MEMBERS=members,
+            OF_BATCH=self._groups is None,
             **others,
         )

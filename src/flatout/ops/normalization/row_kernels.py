@@ -5,6 +5,7 @@ import triton.language as tl
 
 from flatout.ops.tiles import LANE, inside, offsets
 from flatout.ops.walks import Walk, lane_sums, locate, positions, present, read, write
+from flatout.runtime.kernel_helpers import narrow
 
 # The tensors of a walk. Biases lie as weights do, and each row has two statistics.
 SOURCE, TARGET, WEIGHT, PER_LANE, GRAD = map(tl.constexpr, range(5))
@@ -51,14 +52,17 @@ def row_gradients_kernel(
     partials_ptr: tl.tensor,
     walk: Walk,
     CENTRES: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """Programs take blocks of rows in turn, and each sums its own for the weight and the bias.
 
-    `partials_ptr` is [programs, 2, width], or without `CENTRES` has no row for the bias.
+    `partials_ptr` is [2, programs, width], or without `CENTRES` has no part for the bias.
     """
     for_weight = tl.zeros((walk.groups, walk.items, walk.width), tl.float32)
     for_bias = for_weight
-    for block in range(tl.program_id(0), walk.lane_blocks, tl.num_programs(0)):
+    for block in tl.range(
+        tl.program_id(0), walk.lane_blocks, tl.num_programs(0), num_stages=STAGES
+    ):
         _, lane = locate(walk, tl.cast(block, tl.int32))
         grad = read(grad_ptr, GRAD, walk, lane, 0).to(tl.float32)
         values = read(source_ptr, SOURCE, walk, lane, 0).to(tl.float32)
@@ -80,11 +84,41 @@ def row_gradients_kernel(
 
     if partials_ptr is not None:
         step, width = positions(walk, 0, 0), walk.steps.length
-        sums_ptr = partials_ptr + tl.program_id(0) * (2 if CENTRES else 1) * width
-        sums_ptr += offsets(walk.steps, step, WEIGHT)
+        sums_ptr = partials_ptr + tl.program_id(0) * width + offsets(walk.steps, step, WEIGHT)
         tl.store(sums_ptr, tl.sum(for_weight, LANE, keep_dims=True), step < width)
         if CENTRES:
-            tl.store(sums_ptr + width, tl.sum(for_bias, LANE, keep_dims=True), step < width)
+            sums_ptr += tl.num_programs(0) * width
+            tl.store(sums_ptr, tl.sum(for_bias, LANE, keep_dims=True), step < width)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def sum_partials_kernel(
+    partials_ptr: tl.tensor,
+    for_weight_ptr: tl.tensor,
+    for_bias_ptr: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Sum [2, rows, width] into the gradients of the weight and the bias. Either may be None."""
+    blocks = tl.cdiv(width, COLUMNS)
+    part = (tl.program_id(0) // blocks + (for_weight_ptr is None)).to(tl.int64)
+    column = tl.program_id(0) % blocks * COLUMNS + tl.arange(0, COLUMNS)
+    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(0, rows, ROWS):
+        row = start + tl.arange(0, ROWS)[:, None]
+        at = (part * rows + row) * width + column[None, :]
+        sums += tl.load(partials_ptr + at, (row < rows) & (column < width)[None, :], 0.0)
+    total = tl.sum(sums, 0)
+    store_if_wanted(for_weight_ptr, column, total, (column < width) & (part == 0))
+    store_if_wanted(for_bias_ptr, column, total, (column < width) & (part == 1))
+
+
+@triton.jit
+def store_if_wanted(pointer: tl.tensor, at: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    if pointer is not None:
+        tl.store(pointer + at, narrow(values, pointer.dtype.element_ty), mask)
 
 
 @triton.jit

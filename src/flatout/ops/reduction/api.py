@@ -18,7 +18,6 @@ from flatout.ops.layout import Description, Layout, describe
 from flatout.ops.routing import (
     KERNEL_DTYPES,
     KernelMode,
-    Replacements,
     fall_back,
     is_for_the_cpu,
     needs_grad,
@@ -27,11 +26,13 @@ from flatout.ops.routing import (
     remember,
     takes_aliases,
 )
+from flatout.runtime import tapes
 from flatout.runtime.backend import current_backend, use_kernel
 from flatout.runtime.cache import cached
 from flatout.runtime.checks import KERNEL_FLOATS
 from flatout.runtime.dispatch import PLAIN_TYPES, is_dense, is_ordinary
 from flatout.runtime.faults import raise_pending_fault
+from flatout.runtime.gates import Replacements
 from flatout.runtime.private import is_autocasting
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ Dims = int | list[int] | tuple[int, ...] | None
 _FINDERS = ("max", "min")
 FEWEST_ELEMENTS = 2**18  # Below this, eager is done before a launch returns, whatever the layout.
 _FEWEST_WITH_GRADIENTS = 2**23  # Those take a detour through Python, of some 50 µs.
-_FEWEST_SUMMED_IN_TWO_LAUNCHES = 2**23
+_FEWEST_SUMMED_IN_TWO_LAUNCHES = 2**21 if tapes.are_expected() else 2**23
 _LONGEST_SUMMED_IN_ONE_LAUNCH = 2048
 
 
@@ -176,7 +177,7 @@ def _reduce(
     name: str, input: Tensor, dim: Dims, keepdim: bool, dtype: torch.dtype | None, out: Any
 ) -> Any:
     if out is None and not is_dynamo_compiling():
-        call: Any = (name, dim if type(dim) is int else repr(dim), keepdim, type(keepdim), dtype)
+        call: Any = (name, dim if type(dim) is int else repr(dim), repr(keepdim), dtype)
         result = recall(call, input)
         if result is not None:
             return result

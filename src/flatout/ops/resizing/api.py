@@ -16,10 +16,11 @@ from flatout.ops.differentiable import (
     suits_kernels,
 )
 from flatout.ops.layout import Description, Layout, describe
-from flatout.ops.routing import Replacements, fall_back
+from flatout.ops.routing import attempted, fall_back
 from flatout.runtime.cache import cached
 from flatout.runtime.dispatch import PLAIN_TYPES
 from flatout.runtime.faults import raise_pending_fault
+from flatout.runtime.gates import Replacements
 
 _LONGEST_SIDE = 2**16  # fp32 must tell places apart by much less than a pixel.
 
@@ -55,7 +56,7 @@ def interpolate(
             for each in (size, scale_factor)
         )
         method = "corners" if align_corners else mode
-        result = _resize(method, input, sizes, factors, bool(recompute_scale_factor))
+        result = attempted(_resize, input, sizes, factors, method, bool(recompute_scale_factor))
     if result is not None:
         return result
     options = (mode, align_corners, recompute_scale_factor, antialias)
@@ -63,7 +64,7 @@ def interpolate(
 
 
 def _resize(
-    method: str, image: Tensor, sizes: Any, factors: Any, recomputes: bool = False
+    image: Tensor, sizes: Any, factors: Any, method: str = "nearest", recomputes: bool = False
 ) -> Tensor | None:
     if type(image) not in PLAIN_TYPES or image.ndim != 4 or (sizes is None) == (factors is None):
         return None
@@ -107,10 +108,10 @@ def _plan(
 
 
 def _bilinear(image: Tensor, sizes: Any, align_corners: bool, factors: Any) -> Tensor | None:
-    return _resize("corners" if align_corners else "bilinear", image, sizes, factors)
+    return _resize(image, sizes, factors, "corners" if align_corners else "bilinear")
 
 
 COMPOSITES: Replacements = {
     "upsample_bilinear2d.vec": _bilinear,
-    "upsample_nearest2d.vec": functools.partial(_resize, "nearest"),
+    "upsample_nearest2d.vec": _resize,
 }

@@ -1,6 +1,7 @@
 """The kernels behind `interpolate`. Both gather, so the gradient needs no atomics.
 
-A tile is [planes, pixels], where a plane is one channel of one image.
+A tile is [planes, columns] of one row, where a plane is one channel of one image. A program walks
+down a band of rows.
 """
 
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from flatout.runtime.coalescing import load, store
 from flatout.runtime.kernel_helpers import narrow
 
 READ, WRITTEN = map(tl.constexpr, range(2))  # The tensors of an axis.
-PLANE, PIXEL = map(tl.constexpr, range(2))  # The axes of a tile.
+PLANE, COLUMN = map(tl.constexpr, range(2))  # The axes of a tile.
 
 
 class Side(NamedTuple):
@@ -23,85 +24,129 @@ class Side(NamedTuple):
     written: Axis
     scale: Any
     taps: Any  # The most places of the result that one of the image can reach.
-    # A constexpr. Unless one comes last, Triton 3.6 loses those of the axes inside a loop.
+    # A constexpr, which is "same" for a side that a pass leaves alone. Unless one comes last,
+    # Triton 3.6 loses those of the axes inside a loop.
     method: Any
 
 
-@triton.jit
+class Tile(NamedTuple):
+    """Every field is a constexpr."""
+
+    planes: Any
+    columns: Any
+    fastest: Any
+    narrow: Any  # Whether a thread keeps to one column, so that a warp's gathers lie close.
+    wide: Any
+
+
+@triton.jit(do_not_specialize=["band"])
 def resize_kernel(
     image_ptr: tl.tensor,
     target_ptr: tl.tensor,
+    band: tl.tensor,
     planes: Axis,
     rows: Side,
     columns: Side,
-    PLANES: tl.constexpr,
-    PIXELS: tl.constexpr,
-    FASTEST: tl.constexpr,
-    WIDE: tl.constexpr,
+    tile: Tile,
 ) -> None:
-    plane, row, column, mask = _locate(planes, rows, columns, PLANES, PIXELS, WIDE)
+    """The two lines of the image around a row stay in registers for the rows that share them."""
+    plane, begin, column, mask = _locate(planes, rows, columns, band, tile)
     image_ptr += offsets(planes, plane, READ)
-    top, bottom, down = _neighbours(rows, row, rows.read.length)
-    left, right, across = _neighbours(columns, column, columns.read.length)
-    result = _pixel(image_ptr, rows, columns, top, left, mask, FASTEST)
-    if rows.method != "nearest":
-        upper = (1 - across) * result + across * _pixel(
-            image_ptr, rows, columns, top, right, mask, FASTEST
-        )
-        lower = (1 - across) * _pixel(image_ptr, rows, columns, bottom, left, mask, FASTEST)
-        lower += across * _pixel(image_ptr, rows, columns, bottom, right, mask, FASTEST)
-        result = (1 - down) * upper + down * lower
-    _write(target_ptr, planes, columns, plane, row, column, result, mask, FASTEST)
+    upper = tl.zeros((tile.planes, tile.columns), tl.float32)
+    lower, held = upper, begin * 0 - 2
+    for step in range(tl.minimum(band, rows.written.length - begin)):
+        top, bottom, down = _neighbours(rows, begin + step, rows.read.length)
+        if top != held:
+            if rows.method != "nearest" and top == held + 1:
+                upper = lower
+            else:
+                upper = _line(image_ptr, rows, columns, top, column, mask, tile)
+            if rows.method != "nearest":
+                lower = _line(image_ptr, rows, columns, bottom, column, mask, tile)
+            held = top
+        result = upper if rows.method == "nearest" else (1 - down) * upper + down * lower
+        _write(target_ptr, planes, rows, columns, (plane, begin + step, column), result, mask, tile)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["band"])
 def resize_backward_kernel(
     grad_ptr: tl.tensor,
     target_ptr: tl.tensor,
+    band: tl.tensor,
     planes: Axis,
     rows: Side,
     columns: Side,
-    PLANES: tl.constexpr,
-    PIXELS: tl.constexpr,
-    FASTEST: tl.constexpr,
-    WIDE: tl.constexpr,
+    tile: Tile,
 ) -> None:
     """Each pixel of the image looks at the part of the result that it can have reached."""
-    plane, row, column, mask = _locate(planes, rows, columns, PLANES, PIXELS, WIDE)
+    plane, begin, column, mask = _locate(planes, rows, columns, band, tile)
     grad_ptr += offsets(planes, plane, READ)
-    first_row = _first_reached(rows, row)
-    first_column = _first_reached(columns, column)
-    total = tl.zeros((PLANES, PIXELS), tl.float32)
-    for down in range(rows.taps):
-        in_row, row_weight = _share(rows, row, first_row + down)
-        for across in range(columns.taps):
-            in_column, weight = _share(columns, column, first_column + across)
-            counts = mask & (in_row & in_column)
-            grad = _pixel(
-                grad_ptr, rows, columns, first_row + down, first_column + across, counts, FASTEST
-            )
-            total += row_weight * weight * grad
-    _write(target_ptr, planes, columns, plane, row, column, total, mask, FASTEST)
+    for step in range(tl.minimum(band, rows.written.length - begin)):
+        row = begin + step
+        if rows.method == "same":
+            total = _line_gradient(grad_ptr, rows, columns, row, column, mask, tile)
+        else:
+            first = _first_reached(rows, row)
+            total = tl.zeros((tile.planes, tile.columns), tl.float32)
+            for tap in range(rows.taps):
+                counts, share = _share(rows, row, first + tap)
+                if counts:
+                    line = _line_gradient(grad_ptr, rows, columns, first + tap, column, mask, tile)
+                    total += share * line
+        _write(target_ptr, planes, rows, columns, (plane, row, column), total, mask, tile)
 
 
 @triton.jit
-def _locate(
-    planes: Axis,
+def _locate(planes: Axis, rows: Side, columns: Side, band: tl.tensor, tile: Tile) -> tl.tuple:
+    """A program's planes, first row and columns, and which of a row's elements exist."""
+    program = widened(tl.program_id(0), tile.wide)
+    blocks = tl.cdiv(columns.written.length, tile.columns)
+    bands = tl.cdiv(rows.written.length, band)
+    plane = program // blocks // bands * tile.planes + tl.arange(0, tile.planes)[:, None]
+    column = program % blocks * tile.columns + tl.arange(0, tile.columns)[None, :]
+    mask = inside(planes, plane) & inside(columns.written, column)
+    return plane, program // blocks % bands * band, column, mask
+
+
+@triton.jit
+def _line(
+    planes_ptr: tl.tensor,
     rows: Side,
     columns: Side,
-    PLANES: tl.constexpr,
-    PIXELS: tl.constexpr,
-    WIDE: tl.constexpr,
-) -> tl.tuple:
-    """The planes and the pixels that a program writes, and which of them exist."""
-    program = widened(tl.program_id(0), WIDE)
-    pixel_blocks = tl.cdiv(
-        widened(tl.cast(rows.written.length, tl.int32), WIDE) * columns.written.length, PIXELS
-    )
-    plane = program // pixel_blocks * PLANES + tl.arange(0, PLANES)[:, None]
-    pixel = program % pixel_blocks * PIXELS + tl.arange(0, PIXELS)[None, :]
-    row, column = pixel // columns.written.length, pixel % columns.written.length
-    return plane, row, column, inside(planes, plane) & (row < rows.written.length)
+    row: tl.tensor,
+    column: tl.tensor,
+    mask: tl.tensor,
+    tile: Tile,
+) -> tl.tensor:
+    """A row of the image, resized across."""
+    left, right, across = _neighbours(columns, column, columns.read.length)
+    result = _pixel(planes_ptr, rows, columns, row, left, mask, tile)
+    if columns.method != "nearest":
+        second = _pixel(planes_ptr, rows, columns, row, right, mask, tile)
+        result = (1 - across) * result + across * second
+    return result
+
+
+@triton.jit
+def _line_gradient(
+    planes_ptr: tl.tensor,
+    rows: Side,
+    columns: Side,
+    row: tl.tensor,
+    column: tl.tensor,
+    mask: tl.tensor,
+    tile: Tile,
+) -> tl.tensor:
+    if columns.method == "same":
+        total = _pixel(planes_ptr, rows, columns, row, column, mask, tile)
+    else:
+        first = _first_reached(columns, column)
+        total = tl.zeros((tile.planes, tile.columns), tl.float32)
+        for tap in range(columns.taps):
+            counts, share = _share(columns, column, first + tap)
+            grad = _pixel(planes_ptr, rows, columns, row, first + tap, mask & counts, tile)
+            total += share * grad
+    return total
 
 
 @triton.jit
@@ -119,9 +164,7 @@ def _neighbours(side: Side, place: tl.tensor, size: tl.tensor) -> tl.tuple:
 @triton.jit
 def _first_reached(side: Side, place: tl.tensor) -> tl.tensor:
     at = place.to(tl.float32)
-    if (
-        side.method == "nearest"
-    ):  # One early, since rounding decides who gets a place on the border.
+    if side.method == "nearest":  # One early, since rounding decides who gets a border.
         at = tl.ceil(at / side.scale) - 1
     elif side.method == "bilinear":
         at = tl.floor((at - 0.5) / side.scale - 0.5) + 1
@@ -150,25 +193,26 @@ def _pixel(
     row: tl.tensor,
     column: tl.tensor,
     mask: tl.tensor,
-    FASTEST: tl.constexpr,
+    tile: Tile,
 ) -> tl.tensor:
     at = offsets(rows.read, row, 0) + offsets(columns.read, column, 0)
-    return load(planes_ptr + at, mask, FASTEST, 0.0).to(tl.float32)
+    return load(planes_ptr + at, mask, tile.fastest, 0.0).to(tl.float32)
 
 
 @triton.jit
 def _write(
     target_ptr: tl.tensor,
     planes: Axis,
+    rows: Side,
     columns: Side,
-    plane: tl.tensor,
-    row: tl.tensor,
-    column: tl.tensor,
+    place: tl.tuple,
     values: tl.tensor,
     mask: tl.tensor,
-    FASTEST: tl.constexpr,
+    tile: Tile,
 ) -> None:
-    """The target is dense, so its rows follow each other."""
-    pixel = row * columns.written.length + column
-    target_ptr += offsets(planes, plane, WRITTEN) + offsets(columns.written, pixel, 0)
-    store(target_ptr, narrow(values, target_ptr.dtype.element_ty), mask, FASTEST)
+    plane, row, column = place
+    at = offsets(planes, plane, WRITTEN) + offsets(rows.written, row, 0)
+    at += offsets(columns.written, column, 0)
+    if tile.narrow:
+        at = tl.multiple_of(at, [1, 1])
+    store(target_ptr + at, narrow(values, target_ptr.dtype.element_ty), mask, tile.fastest)

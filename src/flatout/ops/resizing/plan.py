@@ -21,13 +21,20 @@ from flatout.ops.layout import (
     needs_wide_offsets,
 )
 from flatout.ops.resizing import kernels
-from flatout.ops.resizing.kernels import Side
+from flatout.ops.resizing.kernels import Side, Tile
 from flatout.ops.tiles import axis
 from flatout.runtime.cache import cached
+from flatout.runtime.device import device_facts
 from flatout.runtime.integers import ceil_div, next_power_of_2
 from flatout.runtime.launch import Launch
 
 _CHANNELS_LAST = (0, 2, 3, 1)
+_TILE = 2048
+_LONGEST_BAND = 32
+_PROGRAMS_PER_MULTIPROCESSOR = 64
+# From these enlargements on, the gradient is summed down and then across, through fp32 memory.
+_SEPARATE_PLANES, _SEPARATE_CHANNELS_LAST = 1.5, 3
+_NARROW_FORWARD = False
 
 
 class ResizePlan(TwoPasses):
@@ -51,10 +58,11 @@ class ResizePlan(TwoPasses):
         return target, []
 
     def backward(self, grad: Tensor, saved: Tensors, wanted: Sequence[bool]) -> Tensors:
-        launch, layout = self._gradient(describe(grad))
-        target = layout.allocator()()
-        launch.run((grad, target))
-        return [target]
+        for launch, layout in self._gradient(describe(grad)):
+            target = layout.allocator()()
+            launch.run((grad, target))
+            grad = target
+        return [grad]
 
     def backward_in_torch(self, grad: Tensor, saved: Tensors, wanted: Sequence[bool]) -> Tensors:
         sizes, factors = (grad.shape[2:], self._image.shape), self._factors or (None, None)
@@ -66,43 +74,62 @@ class ResizePlan(TwoPasses):
         return [result.to(self._image.dtype)]
 
     @cached
-    def _gradient(self, description: Description) -> tuple[Launch, Layout]:
-        grad = Layout(*description)
+    def _gradient(self, description: Description) -> list[tuple[Launch, Layout]]:
+        """The passes, each with its result."""
+        grad, kernel = Layout(*description), kernels.resize_backward_kernel
         order = _CHANNELS_LAST if _has_channels_last(grad) else None
         target = dense(self._image.shape, self._image.dtype, grad.device, order)
-        return self._launch_of(kernels.resize_backward_kernel, grad, target), target
+        enough = _SEPARATE_CHANNELS_LAST if order else _SEPARATE_PLANES
+        if self._method == "nearest" or grad.shape[2] < enough * target.shape[2]:
+            return [(self._launch_of(kernel, grad, target), target)]
+        between = dense((*target.shape[:3], grad.shape[3]), torch.float32, grad.device, order)
+        return [
+            (self._launch_of(kernel, grad, between, same=3), between),
+            (self._launch_of(kernel, between, target, same=2), target),
+        ]
 
-    def _launch_of(self, kernel: object, read: Layout, written: Layout) -> Launch:
+    def _launch_of(
+        self, kernel: object, read: Layout, written: Layout, same: int | None = None
+    ) -> Launch:
+        """`same` is a dimension to leave alone."""
         planes = merged(dims_of(read.shape[:2], read.strides, written.strides))
-        pixels = written.shape[2] * written.shape[3]
-        if _has_channels_last(written):
-            tile_planes = min(next_power_of_2(written.shape[1]), 256)
-            tile_pixels, fastest = 2048 // tile_planes, kernels.PLANE
-        else:  # Planes share the work of finding the neighbours.
-            tile_pixels, fastest = min(next_power_of_2(pixels), 256), kernels.PIXEL
-            tile_planes = min(2048 // tile_pixels, next_power_of_2(count(planes)))
+        _, channels, height, width = written.shape
+        is_planar, is_forward = not _has_channels_last(written), kernel is kernels.resize_kernel
+        if is_planar:  # Planes share the work of finding the neighbours.
+            tile_columns = min(next_power_of_2(width), 256)
+            tile_planes = min(_TILE // tile_columns, next_power_of_2(count(planes)))
+        else:
+            tile_planes = min(next_power_of_2(channels), 256)
+            tile_columns = min(_TILE // tile_planes, next_power_of_2(width))
+        tile = Tile(
+            tile_planes,
+            tile_columns,
+            kernels.COLUMN.value if is_planar else kernels.PLANE.value,
+            narrow=is_planar and same != 3 and (_NARROW_FORWARD or not is_forward),
+            wide=any(needs_wide_offsets(dims_of(x.shape, x.strides)) for x in (read, written)),
+        )
 
         def side(dim: int) -> Side:
-            scale = self._scales[dim - 2]
+            scale, method = self._scales[dim - 2], "same" if dim == same else self._method
             along_read, along_written = (
                 axis([Dim(each.shape[dim], (each.strides[dim],))], 1) for each in (read, written)
             )
-            reach = (1 if self._method == "nearest" else 2) / scale if scale else math.inf
-            spare = 2 if self._method == "nearest" else 1
-            taps = math.ceil(min(reach + spare, read.shape[dim]))
-            return Side(along_read, along_written, scale, taps, tl.constexpr(self._method))
+            reach = (1 if method == "nearest" else 2) / scale if scale else math.inf
+            taps = math.ceil(min(reach + (2 if method == "nearest" else 1), read.shape[dim]))
+            return Side(along_read, along_written, scale, taps, tl.constexpr(method))
 
-        pixel_blocks = ceil_div(pixels, tile_pixels)
+        strips = ceil_div(count(planes), tile_planes) * ceil_div(width, tile_columns)
+        wanted = _PROGRAMS_PER_MULTIPROCESSOR * device_facts(read.device).multiprocessors
+        band = min(next_power_of_2(ceil_div(strips * height, wanted)), _LONGEST_BAND)
         return Launch(
             kernel,
-            (ceil_div(count(planes), tile_planes) * pixel_blocks,),
+            (strips * ceil_div(height, band),),
+            band=band,
             planes=axis(planes, 2),
             rows=side(2),
             columns=side(3),
-            PLANES=tile_planes,
-            PIXELS=tile_pixels,
-            FASTEST=fastest.value,
-            WIDE=any(needs_wide_offsets(dims_of(x.shape, x.strides)) for x in (read, written)),
+            tile=Tile(*map(tl.constexpr, tile)),
+            num_warps=min(max(tile_planes * tile_columns // 128, 1), 4),
         )
 
 

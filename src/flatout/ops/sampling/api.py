@@ -9,7 +9,6 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from flatout.ops.layout import Description, Layout, describe
 from flatout.ops.routing import (
-    Replacements,
     backend_to_save,
     fall_back,
     is_traceable,
@@ -24,6 +23,7 @@ from flatout.runtime.cache import cached
 from flatout.runtime.checks import FLOATS, check_choice
 from flatout.runtime.dispatch import is_ordinary
 from flatout.runtime.faults import raise_pending_fault
+from flatout.runtime.gates import Replacements
 from flatout.runtime.private import apply_without_functorch, is_autocasting
 
 if TYPE_CHECKING:

@@ -11,7 +11,6 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from flatout.ops.layout import Description, Layout, describe
 from flatout.ops.routing import (
     KERNEL_DTYPES,
-    Replacements,
     backend_to_save,
     fall_back,
     is_for_the_cpu,
@@ -30,6 +29,7 @@ from flatout.runtime.cache import cached
 from flatout.runtime.checks import KERNEL_FLOATS, wrap_dim
 from flatout.runtime.dispatch import is_ordinary
 from flatout.runtime.faults import raise_pending_fault
+from flatout.runtime.gates import Replacements
 from flatout.runtime.precision import working_dtype
 from flatout.runtime.private import apply_without_functorch
 

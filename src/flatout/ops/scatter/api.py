@@ -10,8 +10,8 @@ from torch.compiler import is_compiling
 from flatout.ops.layout import Description, Layout, describe
 from flatout.ops.routing import (
     KernelMode,
-    Replacements,
     fall_back,
+    has_at_least,
     needs_grad,
     plain_dim,
     share_memory,
@@ -22,6 +22,7 @@ from flatout.runtime.cache import cached
 from flatout.runtime.checks import KERNEL_FLOATS
 from flatout.runtime.dispatch import PLAIN_TYPES, is_ordinary
 from flatout.runtime.faults import raise_pending_fault
+from flatout.runtime.gates import Replacements
 
 if TYPE_CHECKING:
     from flatout.ops.scatter.plan import ScatterPlan
@@ -55,7 +56,7 @@ def index_add(
     """
     raise_pending_fault()
     is_plain = type(source) in PLAIN_TYPES and out is None and not is_compiling()
-    if is_plain and _is_large(source) and is_ordinary(input):
+    if is_plain and has_at_least(FEWEST_ELEMENTS, source) and is_ordinary(input):
         if needs_grad(input, source):
             with KernelMode(REPLACEMENTS):
                 return torch.index_add(input, dim, index, source, alpha=alpha)
@@ -77,13 +78,9 @@ def sum_rows(rows: Tensor, ids: Tensor, size: int, *, asserts: bool) -> Tensor |
     return sums
 
 
-def _is_large(source: Tensor) -> bool:
-    return source.numel() >= FEWEST_ELEMENTS or current_backend() == "triton"
-
-
 def _suit_kernels(source: Tensor, ids: Any) -> bool:
     return (
-        _is_large(source)
+        has_at_least(FEWEST_ELEMENTS, source)
         and is_ordinary(source)
         and is_ordinary(ids)
         and source.dtype in KERNEL_FLOATS

@@ -36,6 +36,7 @@ def add_runs_kernel(
     """Row `order[i]` of the source belongs to `ids[i]`. `rows` has the length of the target's.
 
     An id outside the target is passed over, or with `ASSERTS` stops the device as torch's would.
+    Ids of 16 bits are unsigned.
     """
     blocks = tl.cdiv(columns.length, COLUMNS)
     program = tl.program_id(0).to(tl.int64)
@@ -79,8 +80,14 @@ def add_runs_kernel(
             mask,
             _COLUMN,
         )
-        tl.store(carried_ids_ptr + 2 * chunk, first, begin < count)
-        tl.store(carried_ids_ptr + 2 * chunk + 1, current, begin < count)
+        tl.store(
+            carried_ids_ptr + 2 * chunk, first.to(carried_ids_ptr.dtype.element_ty), begin < count
+        )
+        tl.store(
+            carried_ids_ptr + 2 * chunk + 1,
+            current.to(carried_ids_ptr.dtype.element_ty),
+            begin < count,
+        )
 
 
 @triton.jit
@@ -97,6 +104,8 @@ def _fetch(
     """An id and its row. Past the end, the last id goes on, with zeros."""
     last = tl.minimum(place, count - 1)
     row_id = tl.load(ids_ptr + last)
+    if row_id.dtype == tl.int16:
+        row_id = row_id.to(tl.int32) & 0xFFFF
     if ASSERTS:
         tl.device_assert((row_id >= 0) & (row_id < rows.length), "index out of bounds")
     row = last if order_ptr is None else tl.load(order_ptr + last)

@@ -8,9 +8,12 @@ from flatout.ops.scatter.kernels import add_runs_kernel
 from flatout.ops.tiles import axis
 from flatout.runtime.integers import ceil_div, next_power_of_2
 from flatout.runtime.launch import Launch
+from flatout.runtime.tapes import taped
 
 _CHUNK = 32
+_WARPS = 4
 _TILE = 512  # At least an element for each thread, or two would add to the same one.
+_KEY_TYPES = {torch.int16: 2**16 - 1, torch.int32: 2**31 - 1, torch.int64: 2**63 - 1}
 
 
 class ScatterPlan:
@@ -18,6 +21,8 @@ class ScatterPlan:
 
     def __init__(self, target: Layout, source: Layout, asserts: bool) -> None:
         self._size, self._width = target.shape[0], count(dims_of(target.shape[1:]))
+        self._asserts = asserts
+        self._key_type = next(kind for kind, most in _KEY_TYPES.items() if self._size <= most)
         carried = dense((2, *target.shape[1:]), torch.float32, target.device)
         tile_columns = min(next_power_of_2(self._width), 128)
         self._chunks, self._blocks = _TILE // tile_columns, ceil_div(self._width, tile_columns)
@@ -34,6 +39,7 @@ class ScatterPlan:
                 ASSERTS=asserts,
                 debug=asserts,  # Without it Triton drops assertions, and with it adds its own.
                 sanitize_overflow=False,
+                num_warps=_WARPS,
             )
 
         # By whether a launch is the first, and whether it is the last.
@@ -45,10 +51,14 @@ class ScatterPlan:
 
     def __call__(self, target: Tensor, ids: Tensor, source: Tensor, alpha: float = 1.0) -> None:
         """`ids` is a vector, with one for each slice of `source`."""
-        # Narrow keys sort in fewer passes, and clamping keeps a bad id bad.
-        key_type = torch.int32 if self._size < 2**31 - 1 else torch.int64
-        order: Tensor | None
-        ids, order = ids.clamp(-1, self._size).to(key_type).sort(stable=True)
+        # Narrow keys sort in fewer passes, and clamping keeps a bad id bad. A key is an id's low
+        # bits, so the larger ones may come first.
+        keys, order = ids.clamp(-1, self._size).to(self._key_type).sort(stable=True)
+        taped(("add_runs", self._asserts), self._add_runs, target, keys, order, source, alpha)
+
+    def _add_runs(
+        self, target: Tensor, ids: Tensor, order: Tensor | None, source: Tensor, alpha: float
+    ) -> Tensor:
         while True:
             chunks = ceil_div(len(ids), _CHUNK)
             carried = carried_ids = None
@@ -61,5 +71,5 @@ class ScatterPlan:
                 tensors, alpha, len(ids), programs=programs
             )
             if carried is None or carried_ids is None:
-                return
+                return target
             source, ids, order = carried, carried_ids, None

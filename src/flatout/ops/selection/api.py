@@ -12,16 +12,18 @@ from flatout.ops.routing import (
     KERNEL_DTYPES,
     KernelMode,
     Plan,
-    Replacements,
+    attempted,
     fall_back,
+    has_at_least,
     needs_grad,
     plain_dim,
     takes_aliases,
 )
 from flatout.runtime.backend import current_backend, use_kernel
 from flatout.runtime.cache import cached
-from flatout.runtime.dispatch import PLAIN_TYPES, is_ordinary
+from flatout.runtime.dispatch import is_ordinary
 from flatout.runtime.faults import raise_pending_fault
+from flatout.runtime.gates import Replacements
 
 Pair = tuple[Tensor, Tensor]
 
@@ -88,25 +90,25 @@ def median(
 def _select(name: str, input: Tensor, arguments: tuple[Any, ...], out: Any) -> Any:
     raise_pending_fault()
     function = getattr(torch, name)
-    if (
-        type(input) in PLAIN_TYPES
-        and not is_compiling()
-        and _is_large(input)
-        and is_ordinary(input)
-    ):
-        if needs_grad(input):
-            if out is None:
-                with KernelMode(REPLACEMENTS):
-                    return function(input, *arguments)
-        elif (plan := _planned(name, input, *arguments)) and (
-            results := plan.execute((input,), out)
-        ):
+    if out is None and not needs_grad(input):
+        result = attempted(_chosen, input, name, *arguments)
+        if result is not None:
+            return result
+    elif not is_compiling() and is_ordinary(input) and has_at_least(FEWEST_ELEMENTS, input):
+        if out is None:
+            with KernelMode(REPLACEMENTS):
+                return function(input, *arguments)
+        plan = not needs_grad(input) and _planned(name, input, *arguments)
+        if plan and (results := plan.execute((input,), out)):
             return getattr(torch.return_types, name)(results)
     return fall_back(function, input, *arguments, out=out)
 
 
-def _is_large(input: Tensor) -> bool:
-    return (input.numel() >= FEWEST_ELEMENTS and not input.is_cpu) or current_backend() == "triton"
+def _chosen(input: Tensor, name: str, *arguments: Any) -> Any:
+    if not (is_ordinary(input) and has_at_least(FEWEST_ELEMENTS, input)):
+        return None
+    plan = _planned(name, input, *arguments)
+    return plan and plan.as_function(getattr(torch.return_types, name))(input)
 
 
 def _planned(name: str, input: Tensor, *arguments: Any) -> Plan | None:
@@ -143,8 +145,7 @@ def _plan(
 
 
 def _replacement(name: str, input: Tensor, *arguments: Any) -> Any:
-    plan = _planned(name, input, *arguments) if _is_large(input) else None
-    return plan and plan.as_function(tuple)(input)
+    return _chosen(input, name, *arguments)
 
 
 REPLACEMENTS: Replacements = {

@@ -8,11 +8,22 @@ k winners lie in the k groups whose best keys are the largest, so only those are
 import triton
 import triton.language as tl
 
-from flatout.ops.tiles import GROUP, ITEM, arange_along, inside, offsets, ranks, to_arithmetic
+from flatout.ops.tiles import (
+    GROUP,
+    ITEM,
+    arange_along,
+    inside,
+    offsets,
+    ranks,
+    to_arithmetic,
+    widened,
+)
 from flatout.ops.walks import Walk, locate, positions, present, read
 
 SOURCE, RESULT, PER_LANE = map(tl.constexpr, range(3))  # The tensors of a walk.
 _LEAST = tl.constexpr(-(2**31))  # For what does not exist. That comes last, and so loses any tie.
+_LAST_STEP = tl.constexpr(2**31 - 1)
+_RIVALS = tl.constexpr(8)
 
 
 @triton.jit
@@ -56,26 +67,31 @@ def top_kernel(
         best = tl.load(best_ptr, in_lanes & (group < groups), _LEAST)
         _compact(indices_ptr + results, walk, group, _winners(best, k), in_lanes)
         slot = arange_along(K * GROUP_SIZE, GROUP)
-        chosen = _reload(indices_ptr + results, walk, slot // GROUP_SIZE, k, in_lanes)
+        tl.debug_barrier()
+        chosen = _fetch(indices_ptr + results, walk, slot // GROUP_SIZE, k, in_lanes)
+        chosen = widened(chosen, walk.wide)
+        tl.debug_barrier()
         step = tl.where(
             slot // GROUP_SIZE < k, chosen * GROUP_SIZE + slot % GROUP_SIZE, walk.steps.length
         )
 
     mask = in_lanes & (step < walk.steps.length)
     keys = _keys(tl.load(source_ptr + offsets(walk.steps, step, SOURCE), mask), mask, LARGEST)
-    _compact(indices_ptr + results, walk, step, _winners(keys, k), in_lanes)
+    # With its step, no key ties, so a winner's rank is the number of those that are larger.
+    marked = keys.to(tl.int64) << 32 | (step ^ _LAST_STEP).to(tl.int64)
+    _compact(indices_ptr + results, walk, marked, _winners(keys, k), in_lanes)
+    tl.debug_barrier()
+    own = _fetch(indices_ptr + results, walk, place, k, in_lanes)
+    rank = tl.zeros(own.shape, tl.int32)
+    for start in range(0, k, _RIVALS):
+        other = start + arange_along(_RIVALS, ITEM)
+        is_ahead = _fetch(indices_ptr + results, walk, other, k, in_lanes) > own
+        rank += tl.sum((is_ahead & (other < k)).to(tl.int32), ITEM, keep_dims=True)
+    tl.debug_barrier()
 
-    winner, is_used = (
-        _reload(indices_ptr + results, walk, place, k, in_lanes),
-        in_lanes & (place < k),
-    )
+    winner, is_used = widened(own.to(tl.int32) ^ _LAST_STEP, walk.wide), in_lanes & (place < k)
     values = tl.load(source_ptr + offsets(walk.steps, winner, SOURCE), is_used)
-    own = _keys(values, is_used, LARGEST)
-    others, other_place = tl.permute(own, 1, 0, 2), arange_along(K, ITEM)
-    is_ahead = (others > own) | ((others == own) & (other_place < place))
-    at = results + offsets(
-        walk.steps, tl.sum(is_ahead.to(tl.int32), ITEM, keep_dims=True).to(winner.dtype), RESULT
-    )
+    at = results + offsets(walk.steps, widened(rank, walk.wide), RESULT)
     tl.store(values_ptr + at, values, is_used)
     tl.store(indices_ptr + at, winner, is_used)
 
@@ -147,17 +163,14 @@ def _winners(keys: tl.tensor, k: tl.tensor) -> tl.tensor:
 def _compact(
     scratch_ptr: tl.tensor, walk: Walk, step: tl.tensor, place: tl.tensor, in_lanes: tl.tensor
 ) -> None:
-    at = offsets(walk.steps, place.to(tl.int64), RESULT)
+    at = offsets(walk.steps, widened(place, walk.wide), RESULT)
     tl.store(scratch_ptr + at, step, in_lanes & (place >= 0))
 
 
 @triton.jit
-def _reload(
+def _fetch(
     scratch_ptr: tl.tensor, walk: Walk, place: tl.tensor, k: tl.tensor, in_lanes: tl.tensor
 ) -> tl.tensor:
-    """What other threads have compacted. They may write there again once this has returned."""
-    tl.debug_barrier()
-    at = offsets(walk.steps, place.to(tl.int64), RESULT)
-    steps = tl.load(scratch_ptr + at, in_lanes & (place < k), 0)
-    tl.debug_barrier()
-    return steps.to(tl.int64 if walk.wide else tl.int32)
+    """What other threads have compacted. Barriers must keep it apart from their writes."""
+    at = offsets(walk.steps, widened(place, walk.wide), RESULT)
+    return tl.load(scratch_ptr + at, in_lanes & (place < k), 0)

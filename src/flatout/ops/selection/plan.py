@@ -16,6 +16,8 @@ MOST_WINNERS = 128
 LONGEST_HELD = 16384
 _LONGEST_UNGROUPED = 2048
 _MOST_KEYS = 8192
+_KEYS_PER_WARP = 512
+_KEYS_OF_SHORT_LANES = 512
 
 
 def _dims(source: Layout, dim: int, result: Layout) -> tuple[list[Dim], list[Dim]]:
@@ -45,11 +47,9 @@ class TopPlan(Plan):
         dims, winners, self._k = _dims(source, dim, values), next_power_of_2(k), k
         groups = ceil_div(source.shape[dim], size)
         self._find_best = None
-        if size == 1:  # The last step compares all pairs of a lane's winners.
-            length = next_power_of_2(groups)
-            tile = max(min(1024, length * 4096 // winners**2), length)
-            walk = plan_walk(*dims, source, most_held=tile, tile=tile, items=1, splits=False)
-            keys = max(tile, winners**2 // 4)
+        if size == 1:
+            keys = max(_KEYS_OF_SHORT_LANES, next_power_of_2(groups))
+            walk = plan_walk(*dims, source, most_held=keys, tile=keys, items=1, splits=False)
         else:
             cut = plan_walk(*dims, source, most_held=0, items=size, tile=8192)
             self._find_best = Launch(
@@ -57,7 +57,7 @@ class TopPlan(Plan):
                 (cut.programs,),
                 walk=cut,
                 LARGEST=largest,
-                num_warps=8,
+                num_warps=cut.warps,
             )
             self._allocate_best = dense(
                 (cut.lanes.length, groups), torch.int32, source.device
@@ -73,7 +73,7 @@ class TopPlan(Plan):
             K=winners,
             GROUPS=next_power_of_2(groups),
             GROUP_SIZE=size,
-            num_warps=min(max(keys // 256, 4), 16),
+            num_warps=min(max(keys // _KEYS_PER_WARP, 1), 16),
         )
 
     def run(self, source: Tensor, values: Tensor, indices: Tensor) -> None:

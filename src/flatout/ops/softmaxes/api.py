@@ -16,10 +16,11 @@ from flatout.ops.differentiable import (
     suits_kernels,
 )
 from flatout.ops.layout import Description, Layout, dense, describe
-from flatout.ops.routing import Replacements, fall_back, plain_dim, takes_aliases
+from flatout.ops.routing import attempted, fall_back, plain_dim, takes_aliases
 from flatout.runtime.cache import cached
 from flatout.runtime.checks import KERNEL_FLOATS
 from flatout.runtime.faults import raise_pending_fault
+from flatout.runtime.gates import Replacements
 
 _REDUCTIONS = ("none", "mean", "sum")  # In the order in which ATen numbers them.
 
@@ -37,7 +38,7 @@ def softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor
         A contiguous tensor of the shape of `input`.
     """
     raise_pending_fault()
-    result = _softmax("softmax", input, dim, dtype)
+    result = attempted(_softmax, input, dim, dtype)
     return fall_back(torch.softmax, input, dim, dtype) if result is None else result
 
 
@@ -45,7 +46,7 @@ def softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor
 def log_softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     """x − log Σ exp x along a dimension, as `torch.log_softmax`. The arguments are `softmax`'s."""
     raise_pending_fault()
-    result = _softmax("log_softmax", input, dim, dtype)
+    result = attempted(_softmax, input, dim, dtype, "log_softmax")
     return fall_back(torch.log_softmax, input, dim, dtype) if result is None else result
 
 
@@ -62,7 +63,7 @@ def logsumexp(
         out: Where to write the result. With it, the call is torch's.
     """
     raise_pending_fault()
-    result = _logsumexp(input, dim, keepdim) if out is None else None
+    result = attempted(_logsumexp, input, dim, keepdim) if out is None else None
     return fall_back(torch.logsumexp, input, dim, keepdim, out=out) if result is None else result
 
 
@@ -95,18 +96,21 @@ def cross_entropy(
     loss = None
     if size_average is None and reduce is None and reduction in _REDUCTIONS:
         number = _REDUCTIONS.index(reduction)
-        loss = _cross_entropy(input, target, weight, number, ignore_index, label_smoothing)
+        arguments = (input, target, weight, number, ignore_index, label_smoothing)
+        loss = attempted(_cross_entropy, *arguments)
     if loss is not None:
         return loss
     options = (size_average, ignore_index, reduce, reduction, label_smoothing)
     return fall_back(functional.cross_entropy, input, target, weight, *options)
 
 
-def _softmax(kind: str, input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor | None:
+def _softmax(
+    input: Tensor, dim: int, dtype: torch.dtype | None = None, kind: str = "softmax"
+) -> Tensor | None:
     if not (suits_kernels(input) and dtype in (None, *KERNEL_FLOATS)):
         return None
     if not input.ndim:
-        result = _softmax(kind, input[None], plain_dim(dim, input), dtype)
+        result = _softmax(input[None], plain_dim(dim, input), dtype, kind)
         return None if result is None else result[0]
     dim = plain_dim(dim, input)
     if not beats_eager(2 if input.stride(dim) == 1 else 8, input):
@@ -198,8 +202,8 @@ def _loss_plan(
 
 
 COMPOSITES: Replacements = {
-    "softmax.int": functools.partial(_softmax, "softmax"),
-    "log_softmax.int": functools.partial(_softmax, "log_softmax"),
+    "softmax.int": _softmax,
+    "log_softmax.int": functools.partial(_softmax, kind="log_softmax"),
     "logsumexp": _logsumexp,
     "cross_entropy_loss": _cross_entropy,
 }

@@ -194,7 +194,8 @@ def loss_kernel(
     weights_ptr: tl.tensor,
     mass_ptr: tl.tensor,
     statistics_ptr: tl.tensor,
-    terms_ptr: tl.tensor,
+    losses_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
     log_ptr: tl.tensor,
     smoothing: tl.float32,
     ignored: tl.int64,
@@ -205,7 +206,7 @@ def loss_kernel(
     BLOCK: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    """`terms_ptr` gets a row of the lanes' losses, and a row of their labels' weights.
+    """Write each lane's loss; or for each program, the sums of its losses and labels' weights.
 
     `mass_ptr` has the sum of the classes' weights. A bad label stops the device, as in torch.
     """
@@ -225,8 +226,32 @@ def loss_kernel(
     if SMOOTHS:
         everywhere = mass * (peak + log_total) - tl.load(record_ptr + 2, mask)
         loss = (1 - smoothing) * loss + smoothing / classes.length * everywhere
-    tl.store(terms_ptr + at, tl.where(is_bad, float("nan"), tl.where(counts, loss, 0.0)), mask)
-    tl.store(terms_ptr + lanes.length + at, weight, mask)
+    loss = tl.where(is_bad, float("nan"), tl.where(counts, loss, 0.0))
+    if sums_ptr is None:
+        tl.store(losses_ptr + at, narrow(loss, losses_ptr.dtype.element_ty), mask)
+    else:
+        tl.store(sums_ptr + 2 * tl.program_id(0), tl.sum(loss))
+        tl.store(sums_ptr + 2 * tl.program_id(0) + 1, tl.sum(weight))
+
+
+@triton.jit(do_not_specialize=["count"])
+def total_loss_kernel(
+    sums_ptr: tl.tensor,
+    loss_ptr: tl.tensor,
+    divisor_ptr: tl.tensor,
+    count: tl.tensor,
+    MEAN: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    losses = tl.zeros((BLOCK,), tl.float32)
+    weights = losses
+    for start in range(0, count, BLOCK):
+        block = start + tl.arange(0, BLOCK)
+        losses += tl.load(sums_ptr + 2 * block, block < count, 0.0)
+        weights += tl.load(sums_ptr + 2 * block + 1, block < count, 0.0)
+    divisor = tl.sum(weights) if MEAN else tl.full((), 1.0, tl.float32)
+    tl.store(loss_ptr, narrow(tl.div_rn(tl.sum(losses), divisor), loss_ptr.dtype.element_ty))
+    tl.store(divisor_ptr, divisor)
 
 
 @triton.jit
@@ -252,17 +277,24 @@ def shares_kernel(
     statistics_ptr: tl.tensor,
     labels_ptr: tl.tensor,
     mass_ptr: tl.tensor,
+    divisor_ptr: tl.tensor,
     smoothing: tl.float32,
     ignored: tl.int64,
     walk: Walk,
     SMOOTHS: tl.constexpr,
 ) -> None:
-    """The gradient of `logsumexp`, which is a softmax; or with labels, of the cross-entropy."""
+    """The gradient of `logsumexp`, which is a softmax; or with labels, of the cross-entropy.
+
+    With a divisor, all lanes share one gradient.
+    """
     span, lane = locate(walk, tl.program_id(0))
     at, mask = offsets(walk.lanes, lane, PER_LANE), inside(walk.lanes, lane)
     peak = tl.load(statistics_ptr + at * STATISTICS, mask)
     log_total = tl.load(statistics_ptr + at * STATISTICS + 1, mask)
-    scale = tl.load(grad_ptr + at, mask).to(tl.float32)
+    if divisor_ptr is None:
+        scale = tl.load(grad_ptr + at, mask).to(tl.float32)
+    else:
+        scale = tl.div_rn(tl.load(grad_ptr).to(tl.float32), tl.load(divisor_ptr))
     if labels_ptr is not None:
         label = tl.load(labels_ptr + at, mask, ignored)
         counts = (label != ignored) & (label >= 0) & (label < walk.steps.length)

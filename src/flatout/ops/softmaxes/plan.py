@@ -132,7 +132,7 @@ class LogSumExpPlan(TwoPasses):
         source, statistics = saved
         launch, layout = _shares(describe(source), None, self._dims, False, grad.dtype)
         target = layout.allocator()()
-        launch.run((source, None, target, grad.contiguous(), statistics, None, None), 0.0, 0)
+        launch.run((source, None, target, grad.contiguous(), statistics, None, None, None), 0.0, 0)
         return [target]
 
     def in_torch(self, source: Tensor, _statistics: Tensor) -> Tensor:
@@ -159,9 +159,13 @@ class CrossEntropyPlan(TwoPasses):
         walk = _walk(logits, self._weight_strides, None, [dim], most_held=8192)
         self._totals = _Totals(walk, "loss", logits.device, gradient=False, dot=self._smooths)
         self._log, self._site = fault_log(logits.device), register_sites(_FAULT)
+        self._blocks = blocks = ceil_div(walk.lanes.length, _LOSS_BLOCK)
+        self._total = Launch(
+            kernels.total_loss_kernel, count=blocks, MEAN=reduction == "mean", BLOCK=2048
+        )
         self._losses = Launch(
             kernels.loss_kernel,
-            (ceil_div(walk.lanes.length, _LOSS_BLOCK),),
+            (blocks,),
             classes=walk.steps,
             lanes=walk.lanes,
             SMOOTHS=self._smooths,
@@ -178,30 +182,25 @@ class CrossEntropyPlan(TwoPasses):
         spread = weights if self._weight_strides else None
         self._totals(logits, spread, None, statistics)
         mass = None if spread is None else spread.sum()
-        terms = statistics.new_empty(2, labels.numel())
-        tensors = (logits, labels, weights, mass, statistics, terms, self._log)
-        self._losses.run(tensors, *self._numbers, self._site)
-
-        divisor = None
+        losses = sums = divisor = None
         if self._reduction == "none":
-            loss = terms[0].view(labels.shape).to(self._dtype, copy=True)
-        elif self._reduction == "sum":
-            loss = terms[0].sum().to(self._dtype)
+            loss = losses = logits.new_empty(labels.shape, dtype=self._dtype)
         else:
-            total, divisor = terms.sum(1)
-            loss = (total / divisor).to(self._dtype)
+            loss = logits.new_empty((), dtype=self._dtype)
+            sums, divisor = statistics.new_empty(self._blocks, 2), statistics.new_empty(())
+        tensors = (logits, labels, weights, mass, statistics, losses, sums, self._log)
+        self._losses.run(tensors, *self._numbers, self._site)
+        if sums is not None:
+            self._total.run((sums, loss, divisor))
         return loss, [logits, labels, weights, mass, statistics, divisor]
 
     def backward(self, grad: Tensor, saved: Tensors, wanted: Sequence[bool]) -> Tensors:
         logits, labels, weights, mass, statistics, divisor = saved
-        grad = grad.float() if divisor is None else grad / divisor
         key = (describe(logits), self._weight_strides, (self._dim,), self._smooths)
-        launch, layout = _shares(*key, "loss", weights is None)
-        target, grads = layout.allocator()(), grad.expand(labels.shape).contiguous()
-        weights = None if weights is None else weights.contiguous()
-        launch.run(
-            (logits, weights, target, grads, statistics, labels.contiguous(), mass), *self._numbers
-        )
+        launch, layout = _shares(*key, grad.dtype, weights is None, divisor is None)
+        target, weights = layout.allocator()(), None if weights is None else weights.contiguous()
+        tensors = (logits, weights, target, grad.contiguous(), statistics, labels.contiguous())
+        launch.run((*tensors, mass, divisor), *self._numbers)
         return target, None, None
 
     def in_torch(
