@@ -69,6 +69,13 @@ def test_an_unsure_product_keeps_its_free_copies(device, tmp_path):
         assert rewritten(lambda a, b: a @ b, a, b)[1] & {PAD, OPERATOR} == {OPERATOR}
 
 
+def test_an_odd_count_of_rows_alone_is_not_worth_an_operator(device, tmp_path):
+    for inner, targets in ((1024, set()), (1029, {OPERATOR})):
+        a, b = random_operands(Gemm(1027, inner, 1024, "float16"), device)
+        with always("none", device, tmp_path, sure=False):
+            assert rewritten(lambda a, b: a @ b, a, b)[1] & {PAD, OPERATOR} == targets
+
+
 def test_dynamic_shapes_are_decided_when_they_run(device, tmp_path):
     a, b = random_operands(Gemm(5, 7, 9, "float32"), device)
     with always("layout", device, tmp_path):

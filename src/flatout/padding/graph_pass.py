@@ -99,7 +99,9 @@ def _pad(node: fx.Node) -> None:
     can_stagger = node.target is aten.mm.default and not gemm.fused_trim
     choice = next(choice for choice in answer.ranking if can_stagger or choice != "staggered")
     recipe = recipe_for(gemm, choice)
-    if answer.sure and recipe is None:
+    # In the shipped log, timing never overturns that guess where only the count of rows is odd.
+    has_odd_rows = not any(map(gemm.shortfall, (gemm.k, gemm.n))) and not gemm.transposed_a
+    if recipe is None and (answer.sure or (has_odd_rows and answer.samples)):
         return
 
     with node.graph.inserting_before(node):
