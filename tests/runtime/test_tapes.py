@@ -192,6 +192,29 @@ def test_checkpoints_may_mix_played_calls_and_others(device, use_reentrant):
             torch.testing.assert_close(x.grad, expected)
 
 
+@pytest.mark.parametrize("earlier_calls", [0, 4])
+def test_compiled_autograd_gets_through_both_kinds_of_node(device, earlier_calls):
+    x = torch.randn(4, 6, device=device, requires_grad=True)
+    for _ in range(earlier_calls):
+        ops.softmax(x, 0)
+    loss = ops.softmax(x, 0).square().sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    torch.testing.assert_close([x.grad], torch.autograd.grad(x.softmax(0).square().sum(), x))
+
+
+def test_dynamo_leaves_a_replacement_alone(device, in_python):
+    @torch.compiler.disable(recursive=False)
+    def eagerly(x):
+        return x.softmax(0)
+
+    x = torch.randn(4, 6, device=device)
+    with ops.accelerate("softmax"):
+        result = torch.compile(lambda x: eagerly(x + 1), backend="eager")(x)
+    assert "softmax_kernel" in in_python
+    torch.testing.assert_close(result, x.softmax(0))
+
+
 def test_a_tape_holds_no_tensor(device):
     x = torch.randn(4, 6, device=device, requires_grad=True)
     references = [weakref.ref(ops.softmax(x, 0)) for _ in range(4)] + [weakref.ref(x)]

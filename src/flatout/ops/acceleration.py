@@ -87,7 +87,7 @@ def _family(
     return Family(name, replacements, lambda overload: Gate(fewest, rule), **traits)
 
 
-_FREQUENT_LAYER = {"is_above_autograd": True, "is_frequent": True}
+_FREQUENT_LAYER: dict[str, Any] = {"is_above_autograd": True, "is_frequent": True}
 FAMILIES = {
     family.name: family
     for family in (

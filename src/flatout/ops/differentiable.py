@@ -14,7 +14,12 @@ from flatout.runtime.backend import backend, current_backend, use_kernel
 from flatout.runtime.checks import KERNEL_FLOATS
 from flatout.runtime.dispatch import PLAIN_TYPES, is_ordinary, recording
 from flatout.runtime.precision import without_autocast
-from flatout.runtime.private import apply_without_functorch, is_autocasting
+from flatout.runtime.private import (
+    apply_without_functorch,
+    break_graph,
+    hidden_from_dynamo,
+    is_autocasting,
+)
 
 Tensors = Sequence[Any]  # None stands for an absent one.
 
@@ -50,6 +55,7 @@ class TwoPasses:
             grads = iter(torch.autograd.grad(result, chosen, grad, create_graph=again))
         return [next(grads) if is_wanted else None for is_wanted in wanted]
 
+    @hidden_from_dynamo
     def gradients(self, grad: Tensor, saved: Tensors, wanted: Sequence[bool]) -> Tensors:
         tensors = (grad, *(each for each in saved if each is not None))
         is_plain = not torch.is_grad_enabled() and all(map(is_ordinary, tensors))
@@ -72,7 +78,10 @@ class _Function(torch.autograd.Function):
         return result
 
     @staticmethod
+    @hidden_from_dynamo
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        if is_compiling():
+            break_graph("compiled autograd cannot trace the launch of a Flatout kernel")
         return None, *ctx.passes.gradients(grad, ctx.saved_tensors, ctx.needs_input_grad[1:])
 
 

@@ -33,7 +33,7 @@ def _product(
         return None
     with gates.suspended():  # A plan's own products, and those that it is timed against.
         plan = plan_for(a, b, bias is None, None)
-        return plan and plan(a, b, bias, beta, alpha)
+        return plan(a, b, bias, beta, alpha) if plan else None
 
 
 _FAMILY = gates.Family(

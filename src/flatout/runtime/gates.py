@@ -163,6 +163,7 @@ def _kernel(family: Family, overload: str, key: str) -> Callable[..., Any]:
     def attempt(*args: Any, **kwargs: Any) -> Any:
         return replacement(*args, **kwargs) if is_ordinary(args[0]) else None
 
+    @private.hidden_from_dynamo
     def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         request = tapes.loaded and tapes.loaded.take_request()
         theirs: Callable[..., Any] = functools.partial(original.call_boxed, keys)

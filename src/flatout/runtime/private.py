@@ -327,6 +327,18 @@ def break_graph(reason: str) -> None:
     torch._dynamo.graph_break(msg=reason)
 
 
+def hidden_from_dynamo(function: Callable[P, T]) -> Callable[P, T]:
+    """For what torch calls back, perhaps in a part of a compiled function that runs eagerly.
+
+    Unlike `torch.compiler.disable` it imports nothing, and adds nothing to a call.
+    """
+    frames = _find("torch._C._dynamo:eval_frame")
+    with contextlib.suppress(AttributeError):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 def constant_when_traced(function: Callable[P, T]) -> Callable[P, T]:
     """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/empty_strided.h>
+#include <ATen/ops/from_blob.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/autograd/custom_function.h>
@@ -259,14 +260,14 @@ struct FlatoutBackward : torch::autograd::Function<FlatoutBackward> {
     static Tensor forward(AutogradContext *context, at::TensorList,
                           const c10::intrusive_ptr<Tape> &tape, Tensors *slots) {
         tape->launch_all(*slots);
-        context->saved_data["tape"] = c10::IValue::make_capsule(tape);
+        // As a tensor, since compiled autograd can pass on no other kind of owner.
+        context->saved_data["tape"] = at::from_blob(tape.get(), {1}, [tape](void *) {}, at::kByte);
         context->save_for_backward(in_slots(*slots, tape->saved));
         return (*slots)[tape->results[0]];
     }
 
     static variable_list backward(AutogradContext *context, variable_list grads) {
-        auto capsule = context->saved_data["tape"].toCapsule();
-        auto tape = c10::static_intrusive_pointer_cast<Tape>(capsule);
+        auto tape = (Tape *)context->saved_data["tape"].toTensor().data_ptr();
         variable_list saved = context->get_saved_variables(), found, results;
         Call call;
         bool is_known = Call::is_unwatched() && call.add(grads[0]);

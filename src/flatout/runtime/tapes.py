@@ -25,7 +25,7 @@ from flatout.runtime.cache import forget_with_plans
 from flatout.runtime.dispatch import RECORDER
 from flatout.runtime.faults import is_fault_log
 from flatout.runtime.native import build_against_torch, has_cxx_compiler
-from flatout.runtime.private import DispatchMode, tensor_impl_address
+from flatout.runtime.private import DispatchMode, hidden_from_dynamo, tensor_impl_address
 
 T = TypeVar("T")
 Request = tuple[object, tuple[Tensor, ...]]  # A place for a tape, and the tensors of its call.
@@ -147,6 +147,7 @@ def _driver() -> Sequence[Any]:
     return cuda.cuLaunchKernel, cuda.cuCtxGetCurrent, torchs.aoti_torch_get_current_cuda_stream
 
 
+@hidden_from_dynamo
 def record(request: Request, function: Callable[..., T], arguments: Sequence[Any]) -> T:
     """Return `function(*arguments)`, and answer the request with what it did."""
     assert loaded is not None

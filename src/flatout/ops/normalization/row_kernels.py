@@ -111,8 +111,10 @@ def sum_partials_kernel(
         at = (part * rows + row) * width + column[None, :]
         sums += tl.load(partials_ptr + at, (row < rows) & (column < width)[None, :], 0.0)
     total = tl.sum(sums, 0)
-    store_if_wanted(for_weight_ptr, column, total, (column < width) & (part == 0))
-    store_if_wanted(for_bias_ptr, column, total, (column < width) & (part == 1))
+    if part == 0:
+        store_if_wanted(for_weight_ptr, column, total, column < width)
+    else:
+        store_if_wanted(for_bias_ptr, column, total, column < width)
 
 
 @triton.jit
