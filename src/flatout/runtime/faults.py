@@ -96,12 +96,17 @@ def _print_last_fault() -> bool:
     return bool(message)
 
 
+def make_exit_fail() -> None:
+    """For exit handlers, which cannot set the process's status."""
+    # `os._exit` would lose what the program has yet to flush. So the C library calls `_exit(1)`,
+    # after Python has shut down.
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+
+
 def _fail_at_exit() -> None:
     if _print_last_fault():
-        # An exit handler cannot set the status, and `os._exit` would lose what the program has yet
-        # to flush. So the C library calls `_exit(1)`, after Python has shut down.
-        libc = ctypes.CDLL(None)
-        libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+        make_exit_fail()
 
 
 def _fail_child() -> None:

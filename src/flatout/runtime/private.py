@@ -388,3 +388,60 @@ def python_dispatcher() -> Iterator[None]:
 def unsafe_view_op() -> Any:
     """The reshape that traced graphs have after a product. None if there is no such op."""
     return getattr(getattr(torch.ops.aten, "_unsafe_view", None), "default", None)
+
+
+# Working beneath a program.
+
+when_cuda_starts = _find("torch.cuda:_lazy_call")  # At once, if it has.
+call_with_hooks = _find("torch.nn:Module._call_impl")
+# If a module has this attribute, calling the module calls it instead. Copies and pickles drop it.
+MODULE_CALL = "_compiled_call_impl"
+# An optimizer's `step` has this method list a group's tensors, and then updates what is listed.
+GROUP_LISTER = "_init_group"
+
+
+@_from("torch")
+def borrowed_memory(address: int, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A vector over `size` bytes, which does not keep them from being freed."""
+    storage = torch._C._construct_storage_from_data_pointer(address, device, size)
+    return torch.empty(0, dtype=dtype, device=device).set_(storage)
+
+
+def clipping_cell() -> Any:
+    """Holds the function that torch's `clip_grad_norm_` wraps, under whatever name it is called."""
+    wrapper: Any = torch.nn.utils.clip_grad_norm_
+    if wrapper.__code__.co_freevars != ("func",):
+        raise _unsupported("torch", "a wrapped clip_grad_norm_")
+    return wrapper.__closure__[0]
+
+
+@_from("torch")
+def is_compiled_wrapper(module: torch.nn.Module) -> bool:
+    from torch._dynamo import OptimizedModule
+
+    return isinstance(module, OptimizedModule)
+
+
+@_from("torch")
+def forgiving_dynamo(recompile_limit: int) -> contextlib.AbstractContextManager[None]:
+    """Inside it, a frame that cannot be traced runs eagerly."""
+    from torch._dynamo import config
+
+    limits = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), recompile_limit)
+    return config.patch(suppress_errors=True, **limits)
+
+
+@_from("torch")
+def compile_both_passes(graph: Any, inputs: Any, options: dict[str, Any]) -> Any:
+    """What Inductor makes of a Dynamo graph, or the exception. Its backward cannot fail later."""
+    from torch._dynamo.exc import RestartAnalysis
+    from torch._functorch import config
+    from torch._inductor.compile_fx import compile_fx
+
+    try:
+        with config.patch(force_non_lazy_backward_lowering=True):
+            return compile_fx(graph, inputs, config_patches=options)
+    except RestartAnalysis:
+        raise
+    except Exception as error:
+        return error
