@@ -14,6 +14,7 @@ from flatout.optim.classic import (
     RMSprop,
     Rprop,
 )
+from flatout.optim.clipping import clip_grad_norm_
 from flatout.optim.linalg.newton_schulz import orthogonalize
 from flatout.optim.matrix.adafactor import Adafactor
 from flatout.optim.matrix.muon.optimizers import Muon, MuonAdamW, MuonLaProp, Scion
@@ -102,6 +103,7 @@ __all__ = [
     "SparseAdam",
     "SplitOpt",
     "UnscaledAdamW",
+    "clip_grad_norm_",
     "orthogonalize",
     "rules",
 ]
