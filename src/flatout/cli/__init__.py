@@ -5,17 +5,18 @@ from collections.abc import Sequence
 
 import typer
 
-from flatout.cli import bench, doctor, pad, results, tune
+from flatout.cli import bench, doctor, pad, results, run, tune
 from flatout.runtime.optional import MissingExtraError
 
 # Plain help starts several times faster than Rich's.
 app = typer.Typer(
-    help="Check and time Flatout's kernels, or your own, on this machine.",
+    help="Speed up a PyTorch program, or check and time kernels on this machine.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
+app.add_typer(run.app)
 app.add_typer(bench.app, name="bench")
 app.add_typer(results.app)
 app.add_typer(doctor.app)

@@ -349,7 +349,7 @@ class Optimizer(torch.optim.Optimizer):
             )
         self._step(grad_of)
         if (scale := self.__dict__.get("grad_scale")) is not None:
-            _unscale_grads((x for group in self.param_groups for x in group["params"]), scale)
+            unscale_grads((x for group in self.param_groups for x in group["params"]), scale)
 
     def _step(self, grad_of: GradOf = own_grad, extras: Any = None) -> None:
         """Step every group. Whole-tensor stages find `extras` in their stacks meanwhile."""
@@ -452,7 +452,7 @@ class Optimizer(torch.optim.Optimizer):
         return param if tensor is None else tensor
 
 
-def _unscale_grads(params: Iterable[Tensor], scale: Tensor) -> None:
+def unscale_grads(params: Iterable[Tensor], scale: Tensor) -> None:
     """Divide in place and without a sync, by the operator that the scaler itself would use."""
     alike = defaultdict(list)
     for grad in (local(param.grad) for param in params if param.grad is not None):
