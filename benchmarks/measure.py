@@ -25,8 +25,12 @@ from flatout.bench.runner.supervisor import Job, supervise
 ROOT = Path(__file__).resolve().parents[1]
 NAMES = ("headline", *SUITES)
 # The padding suite times its compiling, so it has no share.
-WORKER_SHARES = {"optimizer": 4, "fista": 2, "embedding": 1, "ops": 9}
-WITHOUT_MATMULS = {"ops"}
+WORKER_SHARES = {"optimizer": 4, "fista": 2, "embedding": 1, "ops": 9, "programs": 8}
+# The ops have no matmuls. The programs' only unaligned ones are their heads, which no noise could
+# keep from being padded; and to lower their graphs again would take minutes.
+KEEPING_GRAPHS = {"ops", "programs"}
+# Each worker holds two copies of a model in training, and more of them would not fit on a card.
+MOST_WORKERS = {"programs": 8}
 # These peers compile nothing, and would only fill the card.
 WITHOUT_PEERS = {"optimizer": {"library": ["flatout"]}}
 LONGEST_PRECOMPILE_SECONDS = 1800  # Only a worker that hangs takes so long.
@@ -52,7 +56,8 @@ def precompile(suites, options):
 def worker_counts(suites, workers):
     shares = {suite: WORKER_SHARES[suite] for suite in suites if suite in WORKER_SHARES}
     total = sum(shares.values())
-    return {suite: max(share * workers // total, 1) for suite, share in shares.items()}
+    counts = {suite: max(share * workers // total, 1) for suite, share in shares.items()}
+    return {suite: min(count, MOST_WORKERS.get(suite, count)) for suite, count in counts.items()}
 
 
 def run_unclaimed(suite, quick, claims):
@@ -67,7 +72,7 @@ def run_unclaimed(suite, quick, claims):
     # Inductor tunes by timing, and what it picks on a shared card must not reach the timed run.
     # It stores a kernel's launch settings apart from the graph, but a matmul's padding inside it.
     inductor_config.autotune_local_cache = False
-    if suite not in WITHOUT_MATMULS:
+    if suite not in KEEPING_GRAPHS:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] += "-untimed"
     inductor_config.compile_threads = 1
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +31,8 @@ class Candidate:
         bytes: Replaces the case's, for a candidate that must move another amount.
         flops: Replaces the case's, for a candidate whose method needs another number.
         capturable: Whether a CUDA graph may record it. If not, calls are queued behind a delay.
+        context: Makes a context manager, which is entered, untimed, around the setup and each run
+            of calls. It suits what changes the whole process, as `flatout.accelerate` does.
     """
 
     def __init__(
@@ -45,6 +48,7 @@ class Candidate:
         bytes: int | None = None,
         flops: int | None = None,
         capturable: bool = True,
+        context: Callable[[], AbstractContextManager[Any]] | None = None,
     ) -> None:
         if not callable(function):
             raise TypeError(f"function is {function!r}; it must be callable")
@@ -63,6 +67,7 @@ class Candidate:
         self.bytes = bytes
         self.flops = flops
         self.capturable = capturable
+        self.context = context
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +98,8 @@ class Case:
             group that differ in one number.
         per: A unit and how many of them a call handles, such as `("look-up", 10240)`, to report
             time and memory by.
+        whole_steps: A call is a program's whole step, in which the host runs ahead of the device.
+            So a sample spans several, and only call time is taken.
     """
 
     name: str
@@ -108,6 +115,7 @@ class Case:
     same_strides: bool = False
     parameters: Mapping[str, int | float | str] = field(default_factory=dict)
     per: tuple[str, int] | None = None
+    whole_steps: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:

@@ -92,7 +92,7 @@ def _run(
     seed: Annotated[int, typer.Option(min=0, max=2**62, help="Seeds the inputs.")] = 0,
     force: Force = False,
 ) -> None:
-    from flatout.bench.report import plots, terminal
+    from flatout.bench.report import plots, programs, terminal
     from flatout.bench.runner.supervisor import Job, WorkerLostError, list_cases, supervise
 
     if resume and json is None:
@@ -109,7 +109,8 @@ def _run(
             for name in list_cases(job):
                 terminal.print_line(name)
             return
-        view = terminal.Details if details else terminal.Overview
+        overview = programs.Overview if target == "programs" else terminal.Overview
+        view = terminal.Details if details else overview
         results = supervise(
             job, json, resume=resume, csv=csv, plot=plot, force=force, make_view=view
         )

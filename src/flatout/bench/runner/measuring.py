@@ -5,7 +5,7 @@ import importlib.util
 import random
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -154,7 +154,8 @@ class Runner:
         """A failure inside it drops this trial, and no other."""
         self.announce(trial.outcome.name)
         try:
-            yield
+            with (trial.candidate.context or nullcontext)():
+                yield
         except WrongResultError as error:
             trial.drop("wrong", str(error))
         except BrokenReferenceError:

@@ -29,7 +29,7 @@ if TYPE_CHECKING:  # The process that supervises a run never loads torch.
 
     from flatout.bench.case import Case
 
-SUITES = ("optimizer", "fista", "embedding", "ops", "padding")
+SUITES = ("optimizer", "fista", "embedding", "ops", "padding", "programs")
 TUNING = "tuning"  # The suite of `flatout tune`.
 _FILE_FLAGS = ("shapes", "model")
 

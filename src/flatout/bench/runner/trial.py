@@ -111,6 +111,10 @@ class Trial:
         warmup = _calls_in(0.01, rough) - 1 if sampling.warmup is None else sampling.warmup
         if warmup:
             rough = call_time(work, device, warmup)
+        if self._case.whole_steps:
+            return {
+                "call": partial(self._time_steps, sampling.calls or _calls_in(0.12, rough), rough)
+            }
         # Many calls spread the first one's latency and the final sync; slow work needs fewer.
         calls = sampling.calls or max(_calls_in(0.003, rough), min(20, _calls_in(0.04, rough)))
 
@@ -147,6 +151,11 @@ class Trial:
             raise WrongResultError(self._diagnose(copied, checker) or f"then {wrong}") from None
         self.outcome.error = max(error, self.outcome.error or 0.0)
         self._check_inputs_kept(inputs)
+
+    def _time_steps(self, calls: int, rough: float) -> float:
+        if self.candidate.context:  # What it puts in place may have to see the calls again.
+            call_time(self._work, self._device, min(_calls_in(0.3, rough), 3))
+        return call_time(self._work, self._device, calls)
 
     def _device_timers(self, rough: float) -> dict[Clock, Timer]:
         """Work waits behind a delay, or the GPU would idle after the start event.
