@@ -85,6 +85,16 @@ def test_blocks_share_a_graph_and_the_model_stays_as_it_was(graphs):
     assert (Trunk.forward, nn.Module._compiled_call_impl) == (forward, None)
 
 
+def test_a_hook_that_is_added_later_runs(graphs):
+    model, x, seen = Trunk(), torch.randn(2, 4), []
+    with compiling():
+        model(x)
+        model.blocks[1].linear.register_forward_hook(lambda _, args, out: seen.append(out))
+        model(x)
+    model(x)
+    torch.testing.assert_close(*seen)
+
+
 def test_a_failure_to_compile_is_undone(monkeypatch):
     monkeypatch.setattr(private, "compile_both_passes", lambda *_: OSError("no compiler\nat all"))
     model, x = Trunk(), torch.randn(2, 4)

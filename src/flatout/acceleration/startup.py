@@ -25,7 +25,7 @@ _VARIABLE = "FLATOUT_RUN"
 def run_python(settings: Settings, arguments: Sequence[str]) -> NoReturn:
     """Become `python ARGUMENTS`."""
     request = {"prefix": sys.prefix, "is_first": True, "settings": dataclasses.asdict(settings)}
-    paths = [str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH", "")]
+    paths = [str(Path(__file__).with_name("boot")), os.environ.get("PYTHONPATH", "")]
     environment = os.environ | {
         _VARIABLE: json.dumps(request),
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),

@@ -424,11 +424,11 @@ def is_compiled_wrapper(module: torch.nn.Module) -> bool:
 
 @_from("torch")
 def forgiving_dynamo(recompile_limit: int) -> contextlib.AbstractContextManager[None]:
-    """Inside it, a frame that cannot be traced runs eagerly."""
+    """Inside it, a frame that cannot be traced runs eagerly, and hooks added later are noticed."""
     from torch._dynamo import config
 
     limits = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), recompile_limit)
-    return config.patch(suppress_errors=True, **limits)
+    return config.patch(suppress_errors=True, skip_nnmodule_hook_guards=False, **limits)
 
 
 @_from("torch")
