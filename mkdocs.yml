@@ -21,6 +21,7 @@ plugins:
 nav:
   - index.md
   - Manual:
+      - run.md
       - optimizers.md
       - matrix-optimizers.md
       - sparse-coding.md

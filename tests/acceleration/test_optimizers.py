@@ -143,6 +143,22 @@ def test_a_scheduler_hooks_and_a_closure_from_before_the_block(kernels, device):
     assert assert_as_without(program).replaced["optimizer", "AdamW"] == 3
 
 
+def test_deterministic_mode_and_a_group_that_is_unfrozen(kernels, device):
+    def program(block):
+        first, second = make_params(device)
+        optimizer = torch.optim.NAdam([{"params": [first]}, {"params": [second]}])
+        torch.use_deterministic_algorithms(True)
+        try:
+            with block():
+                for step in range(4):
+                    take_steps(optimizer, [step], skipped=step if step < 2 else None)
+        finally:
+            torch.use_deterministic_algorithms(False)
+        return optimizer
+
+    assert assert_as_without(program).replaced["optimizer", "NAdam"] == 2
+
+
 def _reload(optimizer, params):
     optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
 
@@ -325,17 +341,16 @@ def test_blocks_may_nest_and_end_in_any_order(kernels, device):
     assert not torch.optim.Optimizer.step.__globals__["_global_optimizer_pre_hooks"]
 
 
-@pytest.mark.gpu
-def test_muon(device):
+def test_muon(kernels, device):
     def program(block):
         torch.manual_seed(0)
-        params = [nn.Parameter(torch.zeros(x, device=device)) for x in [(64, 96)] * 2 + [(80, 32)]]
+        params = [nn.Parameter(torch.zeros(x, device=device)) for x in [(16, 24)] * 2]
         optimizer = torch.optim.Muon(params, lr=0.1)
         with block():
-            take_steps(optimizer, range(5))
+            take_steps(optimizer, range(4))
         return optimizer
 
-    assert assert_as_without(program, atol=1e-2, rtol=0).replaced["optimizer", "Muon"] == 4
+    assert assert_as_without(program, atol=1e-2, rtol=0).replaced["optimizer", "Muon"] == 3
 
 
 @pytest.mark.gpu

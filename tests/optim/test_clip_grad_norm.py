@@ -94,6 +94,16 @@ def test_the_kernels_refuse_gaps_and_repeats(kernels, device):
     assert grad.tolist() == [1] * 8
 
 
+def test_gradients_that_keep_changing_go_to_torch(device, monkeypatch):
+    monkeypatch.setattr(clipping, "use_kernel", lambda *_: True)
+    monkeypatch.setattr(clipping, "_credit", 2.0)
+    outcomes = [
+        clipping.clip_with_kernels([torch.ones(size, device=device)], 1.0, 2.0, False)
+        for size in (121, 144, 169, 121)
+    ]
+    assert outcomes == [11, 12, "the set of gradients keeps changing", 11]
+
+
 def test_a_parameter_must_be_a_tensor():
     with pytest.raises(TypeError, match="a parameter is a dict; it must be a tensor"):
         optim.clip_grad_norm_([{"params": []}], 1.0)

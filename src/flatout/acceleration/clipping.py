@@ -12,7 +12,8 @@ from flatout.acceleration.account import Account
 from flatout.acceleration.sharing import SharedChange
 from flatout.acceleration.verifying import Verifier
 from flatout.runtime import private
-from flatout.runtime.backend import current_backend
+from flatout.runtime.backend import current_backend, interpreting
+from flatout.runtime.native import what_triton_lacks
 
 _NAME = "clip_grad_norm_"
 
@@ -73,7 +74,8 @@ def _attempt(
 def _with_kernels() -> Any:
     from flatout.optim.clipping import clip_with_kernels
 
-    return clip_with_kernels
+    lack = None if interpreting() else what_triton_lacks()
+    return (lambda *_: lack) if lack else clip_with_kernels
 
 
 _replacement: SharedChange[tuple[Account, Verifier | None]] = SharedChange(_replacing)

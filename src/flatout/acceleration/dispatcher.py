@@ -11,6 +11,7 @@ from flatout.acceleration.settings import Settings
 from flatout.acceleration.verifying import Verifier
 from flatout.runtime import private
 from flatout.runtime.backend import current_backend, interpreting, why_no_kernels
+from flatout.runtime.native import what_triton_lacks
 
 _NO_CUDA = "CUDA was not used"
 _FILTERED = {"padding": "small or aligned", "ops": "small or dense, so torch is as fast"}
@@ -83,7 +84,7 @@ def _why_not() -> str | None:
         return "the backend is 'reference'"
     if interpreting():
         return None if backend == "triton" else _NO_CUDA
-    return why_no_kernels(torch.cuda.current_device(), None)
+    return why_no_kernels(torch.cuda.current_device(), None) or what_triton_lacks()
 
 
 @contextmanager

@@ -23,6 +23,7 @@ from flatout.acceleration.account import Account
 from flatout.acceleration.sharing import SharedChange
 from flatout.acceleration.verifying import Verifier
 from flatout.runtime.backend import current_backend
+from flatout.runtime.native import what_triton_lacks
 from flatout.runtime.private import GROUP_LISTER
 
 if TYPE_CHECKING:
@@ -173,7 +174,7 @@ def _why_torch_is_better(optimizer: Optimizer, kind: str) -> str | None:
             return "too small to gain on a CPU"
         if kind == "Muon" or all(group.get("fused") for group in groups):
             return "torch is as fast on a CPU"
-    return None
+    return what_triton_lacks() if params[0].is_cuda else None
 
 
 _replacement: SharedChange[tuple[Account, Verifier | None]] = SharedChange(_replacing)

@@ -25,6 +25,10 @@ _BLOCK_BYTES = 16384
 _WARPS = 8
 _PROGRAMS_PER_MULTIPROCESSOR = 8
 _VARIANTS = 4  # Of lists that have the same length and start alike.
+# A plan costs more than torch's whole call. So where the set of gradients keeps changing, as among
+# experts, plans are made only as fast as calls earn them.
+_MOST_CREDIT, _EARNED_BY_A_HIT, _EARNED_BY_A_MISS = 16.0, 0.25, 0.005
+_credit = _MOST_CREDIT
 
 
 def clip_grad_norm_(
@@ -72,6 +76,7 @@ def clip_with_kernels(
     grads: list[Tensor], max_norm: float, norm_type: float, error_if_nonfinite: bool
 ) -> Tensor | str:
     """Returns the norm; or, with nothing done, why the kernels cannot take these."""
+    global _credit
     if not grads:
         return "there are no gradients"
     if error_if_nonfinite or norm_type not in (2, math.inf):
@@ -94,9 +99,14 @@ def clip_with_kernels(
     )
     for plan in plans:
         if addresses := plan.guard.addresses(grads):
+            _credit = min(_credit + _EARNED_BY_A_HIT, _MOST_CREDIT)
             return plan.run(grads, addresses, max_norm)
+    if _credit < 1 and current_backend() == "auto":
+        _credit += _EARNED_BY_A_MISS
+        return "the set of gradients keeps changing"
     if refusal := _refusal(grads):
         return refusal
+    _credit = max(_credit - 1, 0)
     with torch.inference_mode(False):
         plan = _Plan(grads, largest=norm_type == math.inf)
     plans[:] = [plan, *plans][:_VARIANTS]
