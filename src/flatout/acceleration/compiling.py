@@ -126,7 +126,7 @@ class _Plan:
         region = self._own_region
         call = region if region in self._regions else private.call_with_hooks
         with private.forgiving_dynamo(self._limit):
-            return call(model, *args, **kwargs)  # type: ignore[misc]
+            return call(model, *args, **kwargs)
 
 
 def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -102,7 +102,7 @@ class Verifier:
         def scaled(total: Tensor, widen: bool) -> list[Tensor]:
             holders = [_with_grad(grad, grad, widen) for grad in before]
             torch.nn.utils.clip_grads_with_norm_(holders, max_norm, total)
-            return [total, *(holder.grad for holder in holders)]  # type: ignore[misc]
+            return [total, *(holder.grad for holder in holders)]  # type: ignore[list-item]
 
         def exact() -> list[Tensor]:
             return scaled(torch.linalg.vector_norm(torch.stack(exact_norms), order), True)
@@ -242,7 +242,8 @@ def _twin(optimizer: Optimizer, kind: str, samples: list[list[Tensor]], widen: b
     """An optimizer of torch's own class, over copies of some parameters and of their state."""
     from flatout.optim.executor.shards import local, local_like
 
-    groups, state = [], defaultdict[Tensor, Any](dict)
+    groups: list[dict[str, Any]] = []
+    state: dict[Tensor, Any] = defaultdict(dict)
     for group, params in zip(optimizer.param_groups, samples, strict=True):
         groups.append(group | {"params": []})
         for param in params:
@@ -274,7 +275,7 @@ def _outcome_of_op(name: str, call: Any, op: Callable[..., Any], widen: bool = F
             for tree in (returned, (args, kwargs))
         )
         if name in _SELECTIONS and len(results) == 2:
-            results = _selected(name, *results, args, kwargs)
+            results = _selected(name, results[0], results[1], args, kwargs)
         outputs = [result for result in results if result.grad_fn is not None]
         inputs = [tensor for tensor in given if tensor.requires_grad]
         grads: Sequence[Any] = ()

@@ -62,7 +62,7 @@ def run(
     from flatout.acceleration.settings import Settings, split_names
     from flatout.acceleration.startup import run_python
 
-    folder = output and str(output.absolute())
+    folder = None if output is None else str(output.absolute())
     chosen = split_names(only or ()), split_names(exclude or ())
     settings = Settings(*chosen, verify, compile, profile, folder)
     settings.check()

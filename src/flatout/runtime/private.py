@@ -428,7 +428,7 @@ def forgiving_dynamo(recompile_limit: int) -> contextlib.AbstractContextManager[
     from torch._dynamo import config
 
     limits = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), recompile_limit)
-    return config.patch(suppress_errors=True, skip_nnmodule_hook_guards=False, **limits)
+    return config.patch(limits | {"suppress_errors": True, "skip_nnmodule_hook_guards": False})
 
 
 @_from("torch")

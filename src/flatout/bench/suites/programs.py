@@ -80,7 +80,8 @@ class _Program:
 
     def alone(self, prepare: Callable[[nn.Module], None] | None) -> Candidate:
         # As under `--compile`, blocks of one class may be compiled for any number of shapes.
-        limits: Any = prepare and functools.partial(torch.compiler.config.patch, recompile_limit=64)
+        config: Any = torch.compiler.config
+        limits: Any = prepare and functools.partial(config.patch, recompile_limit=64)
         setup = functools.partial(self._start, prepare)
         return Candidate(setup, setup=True, requires=self._missing, context=limits)
 
@@ -116,7 +117,7 @@ def _compile_regions(model: nn.Module) -> None:
     for block in blocks:
         block.compile(dynamic=False if model.training else None)
     for trunk in trunks:
-        trunk.forward = torch.compiler.disable(trunk.forward)  # type: ignore[method-assign]
+        trunk.forward = torch.compiler.disable(trunk.forward)
     if head is not None or not blocks:
         model.compile()
 
