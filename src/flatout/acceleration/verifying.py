@@ -18,7 +18,7 @@ from flatout.acceleration.account import Account
 from flatout.acceleration.sharing import SharedChange
 from flatout.runtime import private
 from flatout.runtime.device import is_capturing
-from flatout.runtime.dispatch import is_dense, is_ordinary
+from flatout.runtime.dispatch import is_ordinary
 
 if TYPE_CHECKING:
     from flatout.acceleration.shadow import Shadow
@@ -119,7 +119,7 @@ class Verifier:
         leaves = private.tree_leaves(call)
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         kind = tuple(_layout(x) if isinstance(x, Tensor) else repr(x) for x in leaves)
-        if not all(map(is_dense, tensors)) or is_capturing(tensors[0].device):
+        if not all(map(is_ordinary, tensors)) or is_capturing(tensors[0].device):
             return
         if not self._is_due((overload, kind, torch.is_grad_enabled())):
             return
