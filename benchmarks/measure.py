@@ -30,7 +30,7 @@ WORKER_SHARES = {"optimizer": 4, "fista": 2, "embedding": 1, "ops": 9, "programs
 # keep from being padded; and to lower their graphs again would take minutes.
 KEEPING_GRAPHS = {"ops", "programs"}
 # Each worker holds two copies of a model in training, and more of them would not fit on a card.
-MOST_WORKERS = {"programs": 8}
+MOST_WORKERS = {"programs": 6}
 # These peers compile nothing, and would only fill the card.
 WITHOUT_PEERS = {"optimizer": {"library": ["flatout"]}}
 LONGEST_PRECOMPILE_SECONDS = 1800  # Only a worker that hangs takes so long.

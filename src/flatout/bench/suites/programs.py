@@ -96,6 +96,7 @@ class _Program:
     ) -> Callable[[], list[Tensor]]:
         """A function that takes a step, and returns the first losses."""
         module = importlib.import_module(f"flatout.bench.programs.{self.name}")
+        torch.cuda.empty_cache()  # As in a new process, and others may share the card meanwhile.
         torch.manual_seed(seed)
         model, take_step = module.build(self._device, self._small)
         if prepare:
