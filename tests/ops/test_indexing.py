@@ -147,7 +147,7 @@ def test_validating_spares_the_device_in_other_dtypes(device, dtype):
 def test_a_bad_index_is_fatal_as_in_torch_without_nan_or_under_accelerate(call):
     program = (
         "import torch; from flatout import ops\n"
-        "x, ids = torch.ones(5, 3).cuda(), torch.tensor([4, 7]).cuda()\n"
+        "x, ids = torch.ones(5, 4096).cuda(), torch.tensor([4, 7]).cuda()\n"
         f"{call}\n"
         "torch.cuda.synchronize(); print('went on')"
     )

@@ -319,7 +319,7 @@ def test_auto_runs_kernels_only_where_they_win(device, launches):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["sum", "mean"])
 def test_auto_takes_a_middling_sum_only_in_one_launch(device, launches, name):
-    op, x = getattr(ops, name), torch.randn(2048, 1024, device=device)
+    op, x = getattr(ops, name), torch.randn(2048, 512, device=device)
     op(x), op(x.view(-1, 64), 0), op(x.double(), 0), op(x.clone().requires_grad_(), 0)
     assert not launches
     for dim in (0, -1):

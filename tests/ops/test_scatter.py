@@ -3,7 +3,7 @@ import torch
 from torch.nn import functional
 
 from flatout import ops
-from flatout.ops.scatter.api import sum_rows
+from flatout.ops.scatter.sorting import Keys, sort
 from support.ops_tensors import NAN, assert_identical, assert_like_float64, gradients, guarded
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -28,11 +28,20 @@ def test_index_add_through_every_level(device, count, width, kind, dtype):
     )
 
 
-@pytest.mark.parametrize("size", [2**15 + 1, 2**16 - 1, 2**16, 2**16 + 1])
-def test_ids_around_the_end_of_16_bits(device, size):
-    ids = torch.tensor([size - 1, 0, 2**15, 2**15 - 1, -1, size, 2**16 + 7], device=device)
-    sums = sum_rows(torch.ones(7 * 10, 1, device=device), ids.repeat(10), size, asserts=False)
-    assert torch.equal(sums.flatten(), 10.0 * torch.bincount(ids[:4], minlength=size))
+@pytest.mark.parametrize(("size", "count"), [(1, 1), (255, 256), (256, 600), (2**30, 300)])
+def test_the_sort_is_stable_and_puts_bad_ids_last(device, size, count):
+    ids = torch.randint(-size - 2, size + 2, (count, 2), device=device)[:, 0]
+    keys = torch.where(ids < 0, ids + size, ids)
+    keys = torch.where((keys < 0) | (keys >= size) | (keys == 3), size, keys)
+    actual = sort(ids, Keys(size, wraps=True, skipped=3))
+    assert torch.equal(torch.stack(actual).long(), torch.stack(keys.sort(stable=True)))
+
+
+@pytest.mark.gpu
+def test_the_sort_of_many_blocks(device):
+    ids = ids_of("skewed", 3_000_001, 70_000, device)
+    actual = sort(ids, Keys(70_000))
+    assert torch.equal(torch.stack(actual).long(), torch.stack(ids.sort(stable=True)))
 
 
 @pytest.mark.quick

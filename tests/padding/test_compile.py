@@ -69,6 +69,13 @@ def test_an_unsure_product_keeps_its_free_copies(device, tmp_path):
         assert rewritten(lambda a, b: a @ b, a, b)[1] & {PAD, OPERATOR} == {OPERATOR}
 
 
+def test_a_long_product_with_nothing_to_fuse_makes_its_own_copies(device, tmp_path):
+    a = torch.empty(4099, 4099, dtype=torch.float16, device=device)
+    with always("layout", device, tmp_path):
+        assert rewritten(lambda a: (a @ a).sin(), a)[1] & {PAD, OPERATOR} == {PAD}
+        assert rewritten(lambda a: a @ a, a)[1] & {PAD, OPERATOR} == {OPERATOR}
+
+
 def test_an_odd_count_of_rows_alone_is_not_worth_an_operator(device, tmp_path):
     for inner, targets in ((1024, set()), (1029, {OPERATOR})):
         a, b = random_operands(Gemm(1027, inner, 1024, "float16"), device)

@@ -1,3 +1,4 @@
+import contextlib
 import threading
 import weakref
 
@@ -8,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import flatout
 from flatout import ops
+from flatout.ops.scatter.api import sum_rows
 from flatout.runtime import gates, tapes
 from flatout.runtime.launch import Launch
 from support.driver import playing_tapes
@@ -55,12 +57,19 @@ def layers(device):
     }
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "index"])
-def test_a_repeated_call_is_played_on_its_own_tensors(device, in_python, name):
-    until_taped(getattr(ops, name), *calls(device)[name])
-    arguments = calls(device)[name]
-    in_python.clear()
-    actual, expected = getattr(ops, name)(*arguments), in_torch(name)(*arguments)
+@pytest.mark.parametrize("is_gated", [False, True], ids=["directly", "behind a gate"])
+@pytest.mark.parametrize("name", NAMES)
+def test_a_repeated_call_is_played_on_its_own_tensors(device, in_python, name, is_gated):
+    if name == "index" and device.type == "cpu":
+        pytest.skip("indices on the host are read by Python")
+    function = in_torch(name) if is_gated else getattr(ops, name)
+    first, arguments = calls(device)[name], calls(device)[name]
+    expected = in_torch(name)(*arguments)
+    with ops.accelerate() if is_gated else contextlib.nullcontext():
+        until_taped(function, *first)
+        assert in_python
+        in_python.clear()
+        actual = function(*arguments)
     assert not in_python
     assert type(actual) is type(expected)
     torch.testing.assert_close(actual, expected)
@@ -141,6 +150,16 @@ def test_a_call_with_torchs_ops_in_it_stays_in_python(device, in_python):
         ops.layer_norm(x, [6], weight), functional.layer_norm(x, [6], weight)
     )
     assert in_python
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_reshape_that_copies_is_not_taken_for_a_view(device, mode):
+    with mode():
+        for _ in range(3):
+            rows, ids = torch.randn(3, 4, 2, device=device), torch.randint(5, (4, 3), device=device)
+            rows = rows.transpose(0, 1)
+            sums = torch.zeros(5, 2, device=device).index_add(0, ids.flatten(), rows.flatten(0, 1))
+            torch.testing.assert_close(sum_rows(rows, ids, 5), sums)
 
 
 def test_a_backend_block_stops_tapes(device, in_python):

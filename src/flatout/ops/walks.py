@@ -49,7 +49,7 @@ class ColumnTile(NamedTuple):
 # For lanes that take several tiles.
 ROW_TILE = Setting("layers.row_tile", [RowTile(2048, 4), RowTile(4096, 8), RowTile(1024, 2)])
 COLUMN_TILE = Setting(
-    "layers.column_tile", [ColumnTile(128, 32, 4), ColumnTile(256, 32, 4), ColumnTile(256, 16, 8)]
+    "layers.column_tile", [ColumnTile(128, 32, 2), ColumnTile(128, 32, 4), ColumnTile(256, 32, 4)]
 )
 
 
@@ -125,6 +125,8 @@ def plan_walk(
         warps = depth * width // _ELEMENTS_PER_WARP
     elif along_rows:
         elements, warps = (tile, 8) if tile else ROW_TILE.on(source.device)
+        if shifted and length < 16 * elements:  # The two tiles at the ends are slow.
+            elements, warps = elements // 2, warps // 2
         depth, width = min(elements, length), 1
     else:
         across, per_thread, warps = COLUMN_TILE.on(source.device)
@@ -220,6 +222,13 @@ def read(
     else:
         values = load(pointers, present(walk, lane, tile), FASTEST, OTHER)
     return values
+
+
+@triton.jit
+def read_shared(pointer: tl.tensor, TENSOR: tl.constexpr, walk: Walk) -> tl.tensor:
+    """A tensor that is the same for all lanes, which are held. It is read once for all of them."""
+    step = _slots(walk, 0)
+    return load(pointer + offsets(walk.steps, step, TENSOR), inside(walk.steps, step), GROUP, 0)
 
 
 @triton.jit

@@ -32,6 +32,7 @@ _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 _RESHAPES = (aten.view.default, aten.reshape.default, private.unsafe_view_op())
 _VIEWS = (*_RESHAPES, aten.slice.Tensor)
 _REDUCTIONS = ("amax.", "argmax.", "mean.", "prepare_softmax_online.", "sum.", "var_mean.")
+_FLOPS_TO_HIDE_A_CALL = 1e11
 _CAST = torch.ops.prims.convert_element_type.default
 
 
@@ -104,8 +105,10 @@ def _pad(node: fx.Node) -> None:
     if recipe is None and (answer.sure or (has_odd_rows and answer.samples)):
         return
 
+    # The operator's copies are faster than Inductor's, and a long product hides its call.
+    copies_itself = not gemm.has_free_copy and gemm.flops >= _FLOPS_TO_HIDE_A_CALL
     with node.graph.inserting_before(node):
-        if answer.sure and recipe and not (is_dynamic or recipe.staggered):
+        if answer.sure and recipe and not (is_dynamic or recipe.staggered or copies_itself):
             replacement = _spell_out(node, gemm, recipe)
         else:
             scales = (node.kwargs.get(name, 1) for name in ("beta", "alpha"))

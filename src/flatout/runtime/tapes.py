@@ -186,9 +186,9 @@ class Recorder(DispatchMode):
         if func.overloadpacket.__name__ in _ALLOCATORS:
             self._known[tensor_impl_address(result)] = (len(self._slots), result)
             self._slots.append(result)
-        elif func.is_view and isinstance(result, Tensor) and (slot := self._slot(args[0])) >= 0:
-            self._known[tensor_impl_address(result)] = (slot, result)
-        else:
+        elif func.is_view and _is_view_of(result, args[0]):
+            self._known[tensor_impl_address(result)] = (self._slot(args[0]), result)
+        elif func.overloadpacket is not torch.ops.aten.result_type:
             self._is_playable = False
         return result
 
@@ -249,6 +249,11 @@ class Recorder(DispatchMode):
             if each is not None:
                 self._is_playable &= _extent(each) == _extent(self._slots[slots[-1]])
         return slots.tobytes()
+
+
+def _is_view_of(result: object, source: Tensor) -> bool:
+    """Below autograd, `reshape` and its like arrive whole, and count as views even if they copy."""
+    return isinstance(result, Tensor) and result.untyped_storage() is source.untyped_storage()
 
 
 def _extent(tensor: Tensor) -> tuple[Any, ...]:

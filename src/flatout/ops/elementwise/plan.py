@@ -46,7 +46,9 @@ class Tiling(NamedTuple):
 def choose_tiling(
     name: str, row: Dim, column: Dim, transposes: bool, itemsize: int, device: torch.device
 ) -> Tiling:
-    if transposes:
+    if transposes and name == "copy" and column.size % 4:  # Rows end in sectors that they share.
+        tile, warps = 8192, 8
+    elif transposes:
         tile, warps = TRANSPOSING.on(device)
     elif name in ("sin", "cos"):  # They look over their whole tile, which in one warp is free.
         tile, warps = 1024, 1

@@ -206,12 +206,12 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         indices = ctx.saved_tensors
-        wrap = _wrap if ctx.has_kernels else reference.wrap
-        wrapped = [wrap(each, ctx.shape[dim]) for dim, each in zip(ctx.dims, indices, strict=True)]
         source_grad = None
         if ctx.has_kernels and ctx.dims == [0] and not torch.is_grad_enabled():
-            source_grad = sum_rows(grad, wrapped[0], ctx.shape[0], asserts=False)
+            source_grad = sum_rows(grad, indices[0], ctx.shape[0], wraps=True)
         if source_grad is None:
+            wrap = _wrap if ctx.has_kernels else reference.wrap
+            wrapped = [wrap(x, ctx.shape[dim]) for dim, x in zip(ctx.dims, indices, strict=True)]
             source_grad = reference.gather_backward(grad, ctx.shape, ctx.dims, wrapped)
         return source_grad, None, None, *[None] * len(indices)
 

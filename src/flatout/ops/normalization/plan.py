@@ -34,18 +34,15 @@ WIDEST_ROW = 8192
 MOST_MEMBERS = 4096
 _LARGEST_SMALL_PLANE = 256
 _SUMMED_COLUMNS = 16
+_NARROWEST_ROW_ALONE = 257  # An aligned row this wide fills a program.
 
 
-class RowGradients(NamedTuple):
-    tile: int
+class Pipeline(NamedTuple):
     warps_per_multiprocessor: int
     stages: int
 
 
-ROW_GRADIENTS = Setting(
-    "layers.row_gradients",
-    [RowGradients(2048, 16, 1), RowGradients(2048, 16, 3), RowGradients(1024, 32, 3)],
-)
+ROW_GRADIENTS = Setting("layers.row_gradients", [Pipeline(16, 4), Pipeline(32, 3), Pipeline(16, 1)])
 
 
 def _dense_like(source: Layout) -> Layout:
@@ -81,7 +78,7 @@ class RowNormPlan(TwoPasses):
         self, source: Layout, target: Layout, rank: int, centres: bool, eps: float
     ) -> None:
         self._rank, self._centres, self._eps, self._dtype = rank, centres, eps, target.dtype
-        walk = _row_walk(source, target.strides, (0,) * len(source.shape), rank)
+        walk = _row_walk(source, target.strides, (0,) * len(source.shape), rank, 4096)
         self._allocate = target.allocator()
         statistics = dense((walk.lanes.length, 2), torch.float32, source.device)
         self._allocate_statistics = statistics.allocator()
@@ -121,11 +118,8 @@ class RowNormPlan(TwoPasses):
     ) -> tuple[Launch, Layout, Layout]:
         source = Layout(*description)
         target = _dense_like(source)
-        card, (tile, resident, stages) = (
-            device_facts(source.device),
-            ROW_GRADIENTS.on(source.device),
-        )
-        walk = _row_walk(source, target.strides, Layout(*grad).strides, self._rank, tile)
+        card, (resident, stages) = device_facts(source.device), ROW_GRADIENTS.on(source.device)
+        walk = _row_walk(source, target.strides, Layout(*grad).strides, self._rank, 2048)
         warps = min(2 * walk.warps, 16)  # The sums take as many registers again as the rows.
         sharers = max(resident // warps, 1)
         programs = min(walk.programs, card.multiprocessors * sharers)
@@ -134,10 +128,14 @@ class RowNormPlan(TwoPasses):
         )
         elements = walk.groups.value * walk.items.value * walk.width.value
         tile_bytes = elements * (source.dtype.itemsize + Layout(*grad).dtype.itemsize)
-        # Narrow copies to shared memory are very slow.
-        is_wide = walk.items.value * source.dtype.itemsize == 16
-        stages = stages_that_fit(stages, sharers * tile_bytes, card) if is_wide else 1
+        # Copies to shared memory are very slow unless they are wide, and of one row at a time.
+        narrowest = min(source.dtype.itemsize, Layout(*grad).dtype.itemsize)
+        is_wide = walk.items.value * narrowest >= 16 and Layout(*grad).strides == target.strides
+        is_staged = is_wide and walk.width.value == 1
+        stages = stages_that_fit(stages, sharers * tile_bytes, card) if is_staged else 1
         settings = {"walk": walk, "CENTRES": self._centres, "STAGES": stages, "num_warps": warps}
+        if card.is_nvidia:  # With more, some programs would wait for others to end.
+            settings["maxnreg"] = 128
         return Launch(row_kernels.row_gradients_kernel, (programs,), **settings), target, partials
 
     def in_torch(self, source: Tensor, weight: Any, bias: Any, _statistics: Tensor) -> Tensor:
@@ -147,13 +145,14 @@ class RowNormPlan(TwoPasses):
         return functional.rms_norm(source, list(shape), weight, self._eps).to(self._dtype)
 
 
-def _row_walk(
-    source: Layout, target: Shape, grad: Shape, rank: int, tile: int | None = None
-) -> Walk:
+def _row_walk(source: Layout, target: Shape, grad: Shape, rank: int, tile: int) -> Walk:
     shape, device = source.shape, source.device
     weight = dense(shape[-rank:], torch.float32, device).strides_within(shape)
     per_lane = dense((*shape[:-rank], *[1] * rank), torch.float32, device).strides_within(shape)
     dims = dims_of(shape, source.strides, target, weight, per_lane, grad)
+    width = math.prod(shape[-rank:])
+    if width >= _NARROWEST_ROW_ALONE and width % 8 == 0 and source.strides[-1] == 1:
+        tile = next_power_of_2(width)
     return plan_walk(
         dims[-rank:], dims[:-rank], source, most_held=WIDEST_ROW, tile=tile, splits=False
     )

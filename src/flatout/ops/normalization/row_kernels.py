@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from flatout.ops.tiles import LANE, inside, offsets
-from flatout.ops.walks import Walk, lane_sums, locate, positions, present, read, write
+from flatout.ops.walks import Walk, lane_sums, locate, positions, present, read, read_shared, write
 from flatout.runtime.kernel_helpers import narrow
 
 # The tensors of a walk. Biases lie as weights do, and each row has two statistics.
@@ -36,9 +36,9 @@ def normalize_rows_kernel(
 
     values *= scale
     if weight_ptr is not None:
-        values *= read(weight_ptr, WEIGHT, walk, lane, 0).to(tl.float32)
+        values *= read_shared(weight_ptr, WEIGHT, walk).to(tl.float32)
     if bias_ptr is not None:
-        values += read(bias_ptr, WEIGHT, walk, lane, 0).to(tl.float32)
+        values += read_shared(bias_ptr, WEIGHT, walk).to(tl.float32)
     write(target_ptr, TARGET, walk, lane, 0, values)
 
 
@@ -76,7 +76,7 @@ def row_gradients_kernel(
                 for_bias += grad
         if target_ptr is not None:
             if weight_ptr is not None:
-                grad *= read(weight_ptr, WEIGHT, walk, lane, 0).to(tl.float32)
+                grad *= read_shared(weight_ptr, WEIGHT, walk).to(tl.float32)
             result = grad - normal * _row_means(grad * normal, walk)
             if CENTRES:
                 result -= _row_means(grad, walk)

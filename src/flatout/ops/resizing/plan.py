@@ -34,7 +34,6 @@ _LONGEST_BAND = 32
 _PROGRAMS_PER_MULTIPROCESSOR = 64
 # From these enlargements on, the gradient is summed down and then across, through fp32 memory.
 _SEPARATE_PLANES, _SEPARATE_CHANNELS_LAST = 1.5, 3
-_NARROW_FORWARD = False
 
 
 class ResizePlan(TwoPasses):
@@ -105,7 +104,7 @@ class ResizePlan(TwoPasses):
             tile_planes,
             tile_columns,
             kernels.COLUMN.value if is_planar else kernels.PLANE.value,
-            narrow=is_planar and same != 3 and (_NARROW_FORWARD or not is_forward),
+            narrow=is_planar and same != 3 and not is_forward,
             wide=any(needs_wide_offsets(dims_of(x.shape, x.strides)) for x in (read, written)),
         )
 

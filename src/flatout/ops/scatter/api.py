@@ -10,6 +10,7 @@ from torch.compiler import is_compiling
 from flatout.ops.layout import Description, Layout, describe
 from flatout.ops.routing import (
     KernelMode,
+    attempted,
     fall_back,
     has_at_least,
     needs_grad,
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 # With less, sorting costs more than torch's atomics do.
 FEWEST_ELEMENTS, _NARROWEST_SLICE = 2**24, 32
+_MOST = 2**31 - 2**10  # Of ids, and of places for them. The sort counts in 32 bits.
 
 
 @takes_aliases
@@ -60,21 +62,29 @@ def index_add(
         if needs_grad(input, source):
             with KernelMode(REPLACEMENTS):
                 return torch.index_add(input, dim, index, source, alpha=alpha)
-        if (result := _index_add(input, dim, index, source, alpha=alpha)) is not None:
+        if (result := attempted(_index_add, input, dim, index, source, alpha)) is not None:
             return result
     return fall_back(torch.index_add, input, dim, index, source, alpha=alpha, out=out)
 
 
-def sum_rows(rows: Tensor, ids: Tensor, size: int, *, asserts: bool) -> Tensor | None:
+def sum_rows(
+    rows: Tensor, ids: Tensor, size: int, wraps: bool = False, skipped: int = -1
+) -> Tensor | None:
     """`size` sums of the slices of `rows`, whose leading shape is that of `ids`; or None.
 
-    Without `asserts`, an id that is out of range is passed over.
+    An id that is `skipped` or out of range is passed over. If it `wraps`, it may be negative.
     """
-    if not (_suit_kernels(rows, ids) and rows.shape[: ids.ndim] == ids.shape and size):
+    return attempted(_sum_rows, rows, ids, size, wraps, skipped)
+
+
+def _sum_rows(rows: Tensor, ids: Tensor, size: int, wraps: bool, skipped: int) -> Tensor | None:
+    if not (_suit_kernels(rows, ids) and rows.shape[: ids.ndim] == ids.shape and 0 < size < _MOST):
         return None
+    from flatout.ops.scatter.plan import Keys, started
+
     source = rows.reshape(ids.numel(), *rows.shape[ids.ndim :])
-    sums = source.new_zeros(size, *source.shape[1:])
-    _plan_for(sums, source, asserts)(sums, ids.flatten(), source)
+    sums = started((size, *source.shape[1:]), source, copies=False)
+    _plan_for(sums, source, False)(sums, ids.flatten(), source, Keys(size, wraps, skipped))
     return sums
 
 
@@ -88,6 +98,7 @@ def _suit_kernels(source: Tensor, ids: Any) -> bool:
         and ids.dtype in (torch.int64, torch.int32)
         and ids.device == source.device
         and source.numel() > 0
+        and ids.numel() < _MOST
         and (source.numel() >= _NARROWEST_SLICE * ids.numel() or current_backend() == "triton")
     )
 
@@ -97,6 +108,7 @@ def _can_add(target: Tensor, dim: int, ids: Tensor, source: Tensor) -> bool:
         _suit_kernels(source, ids)
         and (target.dtype, target.device, ids.ndim) == (source.dtype, source.device, 1)
         and target.numel() > 0
+        and target.shape[dim] < _MOST
         and source.shape == (*target.shape[:dim], len(ids), *target.shape[dim + 1 :])
     )
 
@@ -106,16 +118,24 @@ def _can_overwrite(target: Tensor, *others: Tensor) -> bool:
 
 
 def _index_add(
-    input: Tensor, dim: int, ids: Tensor, source: Tensor, *, alpha: Any = 1, in_place: bool = False
+    input: Tensor,
+    dim: int,
+    ids: Tensor,
+    source: Tensor,
+    alpha: Any = 1,
+    in_place: bool = False,
+    wraps: bool = False,
 ) -> Tensor | None:
     dim = plain_dim(dim, input)
     if not (_can_add(input, dim, ids, source) and type(alpha) in (int, float)):
         return None
     if in_place and not _can_overwrite(input, ids, source):
         return None
-    result = input if in_place else input.clone(memory_format=torch.contiguous_format)
+    from flatout.ops.scatter.plan import Keys, started
+
+    result = input if in_place else started(input.shape, input, copies=True)
     target, source = result.movedim(dim, 0), source.movedim(dim, 0)
-    _plan_for(target, source, True)(target, ids, source, float(alpha))
+    _plan_for(target, source, True)(target, ids, source, Keys(len(target), wraps), float(alpha))
     return result
 
 
@@ -138,10 +158,7 @@ def _embedding_backward(
 ) -> Tensor | None:
     if by_frequency or grad.ndim != ids.ndim + 1 or padding_idx >= size:
         return None
-    sums = sum_rows(grad, ids, size, asserts=False)  # The forward pass has checked them.
-    if sums is not None and padding_idx >= 0:
-        sums[padding_idx].zero_()
-    return sums
+    return _sum_rows(grad, ids, size, False, padding_idx)  # The forward pass has checked them.
 
 
 def _index_put(
@@ -153,9 +170,8 @@ def _index_put(
     (ids,) = indices
     if values.shape != (*ids.shape, *target.shape[1:]) or not _can_overwrite(target, ids, values):
         return None
-    wrapped = torch.where(ids < 0, ids + len(target), ids).flatten()
-    source = values.reshape(len(wrapped), *target.shape[1:])
-    return _index_add(target, 0, wrapped, source, in_place=True)
+    source = values.reshape(ids.numel(), *target.shape[1:])
+    return _index_add(target, 0, ids.flatten(), source, in_place=True, wraps=True)
 
 
 REPLACEMENTS: Replacements = {

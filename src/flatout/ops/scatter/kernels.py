@@ -1,4 +1,4 @@
-"""The kernel that adds rows which are sorted by their ids.
+"""The kernels that add rows which are sorted by their ids.
 
 Each chunk of rows is summed in order. A run of one id that lies inside a chunk goes to the target.
 The runs at a chunk's two ends may go on next door, so they are carried to a next, shorter launch.
@@ -14,6 +14,18 @@ from flatout.runtime.kernel_helpers import narrow
 
 SOURCE, TARGET = map(tl.constexpr, range(2))  # The tensors of an axis.
 _COLUMN = tl.constexpr(1)
+
+
+@triton.jit
+def start_kernel(
+    target_ptr: tl.tensor, source_ptr: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    """Copy a contiguous tensor, or with None write zeros. Unlike torch's ops, it can be taped."""
+    place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.zeros((BLOCK,), target_ptr.dtype.element_ty)
+    if source_ptr is not None:
+        values = tl.load(source_ptr + place, place < count)
+    tl.store(target_ptr + place, values, place < count)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -36,7 +48,6 @@ def add_runs_kernel(
     """Row `order[i]` of the source belongs to `ids[i]`. `rows` has the length of the target's.
 
     An id outside the target is passed over, or with `ASSERTS` stops the device as torch's would.
-    Ids of 16 bits are unsigned.
     """
     blocks = tl.cdiv(columns.length, COLUMNS)
     program = tl.program_id(0).to(tl.int64)
@@ -80,12 +91,10 @@ def add_runs_kernel(
             mask,
             _COLUMN,
         )
-        tl.store(
-            carried_ids_ptr + 2 * chunk, first.to(carried_ids_ptr.dtype.element_ty), begin < count
-        )
+        tl.store(carried_ids_ptr + 2 * chunk, first, begin < count)
         tl.store(
             carried_ids_ptr + 2 * chunk + 1,
-            current.to(carried_ids_ptr.dtype.element_ty),
+            current,
             begin < count,
         )
 
@@ -104,11 +113,9 @@ def _fetch(
     """An id and its row. Past the end, the last id goes on, with zeros."""
     last = tl.minimum(place, count - 1)
     row_id = tl.load(ids_ptr + last)
-    if row_id.dtype == tl.int16:
-        row_id = row_id.to(tl.int32) & 0xFFFF
     if ASSERTS:
         tl.device_assert((row_id >= 0) & (row_id < rows.length), "index out of bounds")
-    row = last if order_ptr is None else tl.load(order_ptr + last)
+    row = last if order_ptr is None else tl.load(order_ptr + last).to(tl.int64)
     values = load(source_ptr + offsets(rows, row, SOURCE), mask & (place < count), _COLUMN, 0.0)
     return row_id, values.to(tl.float32)
 

@@ -1,19 +1,38 @@
 """Launches that add rows by their ids, worked out once for each pair of layouts."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from flatout.ops.layout import Dim, Layout, count, dense, dims_of, merged
-from flatout.ops.scatter.kernels import add_runs_kernel
+from flatout.ops.scatter.kernels import add_runs_kernel, start_kernel
+from flatout.ops.scatter.sorting import Keys, sort
 from flatout.ops.tiles import axis
+from flatout.runtime.cache import cached
 from flatout.runtime.integers import ceil_div, next_power_of_2
 from flatout.runtime.launch import Launch
-from flatout.runtime.tapes import taped
 
-_CHUNK = 32
-_WARPS = 4
+_CHUNK = 16
 _TILE = 512  # At least an element for each thread, or two would add to the same one.
-_KEY_TYPES = {torch.int16: 2**16 - 1, torch.int32: 2**31 - 1, torch.int64: 2**63 - 1}
+_STARTED_BLOCK = 2048
+
+
+def started(shape: Sequence[int], like: Tensor, *, copies: bool) -> Tensor:
+    """A contiguous tensor to add to: a copy of `like`, or zeros."""
+    if copies and not like.is_contiguous():
+        return like.contiguous()
+    target = like.new_empty(shape)
+    _starter(target.numel(), like.dtype, like.device, copies).run(
+        (target, like if copies else None)
+    )
+    return target
+
+
+@cached
+def _starter(elements: int, *_: object) -> Launch:
+    programs = ceil_div(elements, _STARTED_BLOCK)
+    return Launch(start_kernel, (programs,), count=elements, BLOCK=_STARTED_BLOCK)
 
 
 class ScatterPlan:
@@ -21,8 +40,6 @@ class ScatterPlan:
 
     def __init__(self, target: Layout, source: Layout, asserts: bool) -> None:
         self._size, self._width = target.shape[0], count(dims_of(target.shape[1:]))
-        self._asserts = asserts
-        self._key_type = next(kind for kind, most in _KEY_TYPES.items() if self._size <= most)
         carried = dense((2, *target.shape[1:]), torch.float32, target.device)
         tile_columns = min(next_power_of_2(self._width), 128)
         self._chunks, self._blocks = _TILE // tile_columns, ceil_div(self._width, tile_columns)
@@ -39,7 +56,6 @@ class ScatterPlan:
                 ASSERTS=asserts,
                 debug=asserts,  # Without it Triton drops assertions, and with it adds its own.
                 sanitize_overflow=False,
-                num_warps=_WARPS,
             )
 
         # By whether a launch is the first, and whether it is the last.
@@ -49,16 +65,12 @@ class ScatterPlan:
             for is_last in (False, True)
         }
 
-    def __call__(self, target: Tensor, ids: Tensor, source: Tensor, alpha: float = 1.0) -> None:
+    def __call__(
+        self, target: Tensor, ids: Tensor, source: Tensor, keys: Keys, alpha: float = 1.0
+    ) -> None:
         """`ids` is a vector, with one for each slice of `source`."""
-        # Narrow keys sort in fewer passes, and clamping keeps a bad id bad. A key is an id's low
-        # bits, so the larger ones may come first.
-        keys, order = ids.clamp(-1, self._size).to(self._key_type).sort(stable=True)
-        taped(("add_runs", self._asserts), self._add_runs, target, keys, order, source, alpha)
-
-    def _add_runs(
-        self, target: Tensor, ids: Tensor, order: Tensor | None, source: Tensor, alpha: float
-    ) -> Tensor:
+        order: Tensor | None
+        ids, order = sort(ids, keys)
         while True:
             chunks = ceil_div(len(ids), _CHUNK)
             carried = carried_ids = None
@@ -71,5 +83,5 @@ class ScatterPlan:
                 tensors, alpha, len(ids), programs=programs
             )
             if carried is None or carried_ids is None:
-                return target
+                return
             source, ids, order = carried, carried_ids, None
