@@ -103,7 +103,7 @@ class Trial:
         """Warm up, and make a timer for each clock that can be read. They may hold CUDA graphs."""
         work, device = self._work, self._device
         helper.wait()
-        if self.candidate.ours and tapes.is_wanted():
+        if self.candidate.ours and sampling.warmup != 0 and tapes.is_wanted():
             tapes.library()
             for _ in range(3):  # A call is planned, recorded, and then played, as is its backward.
                 work()
