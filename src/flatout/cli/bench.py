@@ -46,7 +46,10 @@ def _with_common_flags(suite: str | None, flags: Callable[..., dict[str, Any]]) 
 
     def command(**values: Any) -> None:
         chosen = flags(**{name: values.pop(name) for name in own})
-        _run(suite or chosen.pop("target"), chosen, **values)
+        if "instead" in chosen:  # A suite's flags may ask for something other than timings.
+            chosen["instead"](**values)
+        else:
+            _run(suite or chosen.pop("target"), chosen, **values)
 
     command.__doc__ = flags.__doc__
     parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own.values(), *common)]
