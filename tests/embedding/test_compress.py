@@ -163,3 +163,22 @@ def test_a_language_model_trains_and_generates():
     optimizer.step()
     assert model(ids, labels=ids).loss < loss
     assert model.generate(ids, max_new_tokens=2, pad_token_id=0).shape == (2, 6)
+
+
+@pytest.mark.parametrize(
+    "kind", ["GPT2LMHeadModel", "BertForMaskedLM", "T5ForConditionalGeneration"]
+)
+def test_transformers_ties_saves_and_restores_a_compressed_model(tmp_path, kind):
+    model_class = getattr(pytest.importorskip("transformers", minversion="5"), kind)
+    sizes = {"vocab_size": 512, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model, restored = (model_class(model_class.config_class(**sizes)).eval() for _ in range(2))
+    for each in (model, restored):
+        compress(each, 0.3, trained=False)
+        each.tie_weights()
+        each.tie_weights(recompute_mapping=False)
+    model.save_pretrained(tmp_path)
+    pytest.importorskip("safetensors.torch").load_model(restored, tmp_path / "model.safetensors")
+    ids = torch.randint(512, (2, 4))
+    inputs = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+    assert torch.equal(restored(ids, **inputs).logits, model(ids, **inputs).logits)
+    model_class(model.config).tie_weights()  # The class's own list is as it was.

@@ -1,11 +1,13 @@
 """Sharing a number of bytes among tables. Only sizes count, so like models get like layouts."""
 
 import heapq
+import numbers
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from flatout.embedding.drop_ins import train_elements
 from flatout.embedding.shapes import LARGEST_RANK, Shape, resolve_shape
+from flatout.runtime.checks import check_number
 
 
 class Size(NamedTuple):
@@ -26,6 +28,18 @@ class Size(NamedTuple):
         if shape is None:
             return self.rows * self.width * self.itemsize
         return train_elements(shape, self.has_padding_row) * self.itemsize
+
+
+def bytes_allowed(budget: int | float, dense_bytes: int) -> int:
+    """An int is bytes, and a float is a share."""
+    check_number("budget", budget, above=0)
+    if isinstance(budget, numbers.Integral):
+        return int(budget)
+    if budget > 1:
+        raise ValueError(
+            f"budget is {budget!r}; a float is a share and must be at most 1. Give bytes as an int"
+        )
+    return int(budget * dense_bytes)
 
 
 def fewest_bytes(sizes: Sequence[Size]) -> int:

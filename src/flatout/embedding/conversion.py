@@ -1,7 +1,6 @@
 """`compress`: converting the tables of an existing model, and the output layers tied to them."""
 
 import math
-import numbers
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -10,14 +9,15 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from flatout.embedding.budget import Size, fewest_bytes, share
+from flatout.embedding.budget import Size, bytes_allowed, fewest_bytes, share
 from flatout.embedding.decompose import energy
 from flatout.embedding.drop_ins import DenseOrTrain, Embedding, EmbeddingBag
 from flatout.embedding.inputs import refuse_weight
 from flatout.embedding.modules import SingleTable
 from flatout.embedding.shapes import Shape
+from flatout.embedding.ties import following_ties
 from flatout.embedding.tracing import mark_as_leaf
-from flatout.runtime.checks import FLOATS, check_choice, check_number
+from flatout.runtime.checks import FLOATS, check_choice
 from flatout.runtime.private import own_parameters
 
 # By exact type: a subclass may read `weight`, or compute something else.
@@ -162,7 +162,6 @@ def compress(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; it must be an nn.Module")
-    check_number("budget", budget, above=0)
     check_choice("trained", trained, (True, False))
     tables = _find_tables(model, skip)
     shapes = _choose_shapes(tables, budget)
@@ -172,12 +171,16 @@ def compress(
         if (shape := shapes.get(table.name)) is not None
     }
 
+    with following_ties(model):  # All that can fail is done.
+        for table in tables:
+            if table.name in trains:
+                _convert(table, *trains[table.name])
+
     reports = {}
-    for table in tables:  # All that can fail is done.
+    for table in tables:
         before, (_, *tied) = table.weight.nbytes, table.holders
         if table.name in trains:
-            tt, padding_row = trains[table.name]
-            _convert(table, tt, padding_row)
+            tt, _ = trains[table.name]
             after = table.size().bytes(shapes[table.name])
             outcome: Any = (after, tt.ranks, tt.compression_error, tuple(tied), "")
         else:
@@ -237,14 +240,7 @@ def _behaviour(module: Any) -> dict[str, Any]:
 
 
 def _choose_shapes(tables: list[_Table], budget: int | float) -> dict[str, Shape | None]:
-    if isinstance(budget, numbers.Integral):
-        allowed = int(budget)
-    elif budget <= 1:
-        allowed = int(budget * sum(table.weight.nbytes for table in tables))
-    else:
-        raise ValueError(
-            f"budget is {budget!r}; a float is a share and must be at most 1. Give bytes as an int"
-        )
+    allowed = bytes_allowed(budget, sum(table.weight.nbytes for table in tables))
     sizes = {table.name: table.size() for table in tables if not table.obstacle}
     kept = [table for table in tables if table.obstacle]
     fixed = sum(table.weight.nbytes for table in kept)
