@@ -3,7 +3,7 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from flatout.embedding import TTEmbeddingBag
+from flatout.embedding import EmbeddingBagCollection, EmbeddingBagConfig, TTEmbeddingBag
 
 
 def train(width, rank, options):
@@ -14,6 +14,19 @@ def train(width, rank, options):
 def train_through_the_full_weight():
     bag = TTEmbeddingBag(8, 4, 2, fused_optimizer="sgd")
     bag.full_weight().sum().backward()
+
+
+def train_on_a_large_batch():
+    bag = TTEmbeddingBag(1000, 64, 32)
+    bag(torch.zeros(4096, 20, dtype=torch.int64)).sum().backward()
+
+
+def train_named_tables():
+    configs = [EmbeddingBagConfig(100_000, 64, "a", rank=4), EmbeddingBagConfig(9, 64, "b")]
+    tables = EmbeddingBagCollection(configs, fused_optimizer="adam")
+    tables.stacks[0].passes = 4  # The cache is not due, and could not be filled without a GPU.
+    ids = torch.ones(64, dtype=torch.int64)
+    tables(ids, ids).values().sum().backward()
 
 
 def train_a_replica():
@@ -29,6 +42,19 @@ def test_ahead_the_usual_shape_uses_tensor_cores_and_does_not_spill(compile_ahea
     products = [kernel for kernel in kernels if kernel.uses_tensor_cores]
     assert len(products) == 2
     assert all(kernel.has_wide_loads for kernel in products)
+    assert [kernel for kernel in kernels if kernel.spilled_bytes] == []
+
+
+@pytest.mark.parametrize(
+    ("program", "hot"),
+    [
+        (train_on_a_large_batch, {"tail_forward_kernel", "tail_backward_kernel"}),
+        (train_named_tables, {"gather_kernel", "scatter_kernel", "step_rows_kernel"}),
+    ],
+)
+def test_ahead_prefixes_and_dense_rows_load_widely_and_do_not_spill(compile_ahead, program, hot):
+    kernels = compile_ahead(program)
+    assert hot <= {kernel.name for kernel in kernels if kernel.has_wide_loads}
     assert [kernel for kernel in kernels if kernel.spilled_bytes] == []
 
 

@@ -42,6 +42,13 @@ def test_every_candidate_is_right(given):
     assert all(outcome.error is not None and outcome.error < 1e-5 for outcome in case.outcomes)
 
 
+def test_click_tables_and_their_dense_twin_are_right():
+    cases = [c for c in embedding.cases(CPU, small=True, quick=False) if "click" in c.name]
+    for case in bench.run(cases[:2], device="cpu", seconds=0.01, show=False).cases:
+        assert len(case.outcomes) == 2
+        assert all(outcome.error is not None and outcome.error < 1e-5 for outcome in case.outcomes)
+
+
 def test_bad_flags_are_refused():
     with pytest.raises(ValueError, match="must agree"):
         list(embedding.cases(CPU, small=True, quick=False, **flags(ranks="8")))

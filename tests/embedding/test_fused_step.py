@@ -286,8 +286,8 @@ def test_a_collection_passes_its_settings_to_every_table(device):
     assert late.fused_optimizer == "adagrad"
     assert all(parameter.grad is None for parameter in late.parameters())
     torch.testing.assert_close(late.state_dict(), early.state_dict())
-    with pytest.raises(ValueError, match="fused_optimizer is 'adam'"):
-        late.fused_optimizer = "adam"
+    with pytest.raises(ValueError, match="fused_optimizer is 'lamb'"):
+        late.fused_optimizer = "lamb"
 
 
 def test_a_pretrained_table_with_a_fused_optimizer_trains(device):

@@ -12,7 +12,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 import flatout
 from flatout.compat import tt_embeddings_ops
-from flatout.embedding import EmbeddingBag, TTEmbedding, TTEmbeddingBag, TTEmbeddingBagCollection
+from flatout.embedding import (
+    EmbeddingBag,
+    EmbeddingBagCollection,
+    EmbeddingBagConfig,
+    TTEmbedding,
+    TTEmbeddingBag,
+    TTEmbeddingBagCollection,
+)
 from support.embedding_oracle import assert_close, raise_any_fault, small_bag
 from support.interpreter import patch_language_once_a_launch, skip_overflow_checks
 from support.ranks import run_on_ranks
@@ -222,6 +229,59 @@ def sparse_gradients(ranks, device, wrap=lambda table: table):
     return {name: core.grad.to_dense().cpu() for name, core in table.named_parameters()}
 
 
+def named_tables(device, **options):
+    torch.manual_seed(0)
+    configs = [
+        EmbeddingBagConfig(57, 8, "a", init_std=1, rank=2),
+        EmbeddingBagConfig(9, 8, "b", init_std=1, pooling="mean", rank="dense"),
+    ]
+    return EmbeddingBagCollection(configs, device=device, budget=1000, lr=0.05, eps=0.1, **options)
+
+
+def fit_named(tables, wrapped, ranks, device):
+    optimizer = torch.optim.SGD(tables.parameters(), lr=0.1)
+    for step in range(len(LENGTHS)):
+        ids, offsets = batch(step, ranks, device)
+        lengths = offsets.diff(append=offsets.new_tensor([len(ids)]))[: len(offsets)]
+        pooled = wrapped(torch.cat([ids, ids % 9]), lengths.repeat(2))
+        (softplus(pooled.values()).sum() / len(ranks)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return {
+        name: getattr(value, "full_tensor", value.detach)().cpu()
+        for name, value in tables.state_dict().items()
+    }
+
+
+NAMED = {"gradients": {}, "fused": {"fused_optimizer": "rowwise_adagrad"}}
+
+
+def named_on_ranks(device):
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import fully_shard
+
+    rank, results = [dist.get_rank()], {}
+    for name, options in NAMED.items():
+        for cache, backend in ((False, "reference"), (True, "triton")):
+            tables = named_tables(device, cache=cache, **options)
+            with flatout.backend(backend):
+                wrapped = DistributedDataParallel(tables)
+                results["named", name, cache] = fit_named(tables, wrapped, rank, device)
+
+    mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)
+    tables = named_tables(device, **NAMED["fused"], process_group=dist.group.WORLD)
+    fully_shard(tables, mesh=mesh, ignored_params=set(tables.parameters()))
+    results["named", "ignored", True] = fit_named(tables, tables, rank, device)
+    with pytest.raises(ValueError, match="FSDP shards this table"):
+        fit_named(tables := fully_shard(named_tables(device), mesh=mesh), tables, rank, device)
+    if device.type == "cpu":  # gloo gathers no shards on a GPU.
+        tables = fully_shard(named_tables(device, cache=False), mesh=mesh)
+        results["named", "sharded", False] = fit_named(tables, tables, rank, device)
+        tables.reset_parameters()
+        assert 0.7 < tables.stacks[0].cache.weight.full_tensor().std() < 1.3
+    return results
+
+
 def job(device):
     if device.type == "cpu":  # A rank has no conftest.
         skip_overflow_checks()
@@ -233,7 +293,7 @@ def job(device):
             results[name] = fit(model, DistributedDataParallel(model, **options), [rank], device)
     results |= with_a_bad_batch_on_the_last_rank(device) | on_groups_of_their_own(device)
     results["sparse"] = sparse_gradients([rank], device, DistributedDataParallel)
-    return results
+    return results | named_on_ranks(device)
 
 
 @pytest.fixture(scope="module")
@@ -321,6 +381,22 @@ def test_a_compiled_table_finds_ddp_by_itself(ranks, device):
 def test_sparse_gradients_are_averaged(ranks, device):
     expected = sparse_gradients(range(len(ranks)), device)
     assert_equal_replicas([results["sparse"] for results in ranks], expected)
+
+
+@pytest.mark.parametrize("name", [*NAMED, "sharded"])
+def test_named_tables_under_ddp_and_fsdp_match_one_process(ranks, device, name):
+    if ("named", name, False) not in ranks[0]:
+        pytest.skip("gloo gathers no shards on a GPU")
+    tables = named_tables(device, cache=False, **NAMED.get(name, {}))
+    expected = fit_named(tables, tables, range(len(ranks)), device)
+    assert_equal_replicas([results["named", name, False] for results in ranks], expected)
+
+
+@pytest.mark.parametrize("name", [*NAMED, "ignored"])
+def test_named_tables_keep_up_equal_caches(ranks, name):
+    states = [results["named", name, True] for results in ranks]
+    assert_equal_replicas(states, {})
+    assert 50 in states[0]["stacks.0.cache.ids"]
 
 
 def test_a_process_group_must_be_one():

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from flatout.embedding.rules import Direction, Rule, adagrad, over_root, sgd, squared
+from flatout.embedding.rules import BETAS, Direction, Rule, Step, adagrad, over_root, sgd, squared
 from flatout.runtime.checks import check_choice
 
 WEIGHT_DISTS = ("uniform", "naive-uniform", "normal", "approx-normal", "approx-uniform")
@@ -64,28 +64,27 @@ def _teeth(shape: tuple[int, ...]) -> Tensor:
 
 # To a rule, each core of each table is a layer, and so is the cache. Its settings are its paper's.
 
-_BETAS = (0.9, 0.999)
 _LARS_MOMENTUM, _LARS_TRUST = 0.9, 0.001
 
 
 def _adam(
-    weight: Tensor, gradient: Tensor, eps: float, mean: Tensor, squares: Tensor, steps: Tensor
+    weight: Tensor, gradient: Tensor, step: Step, mean: Tensor, squares: Tensor, steps: Tensor
 ) -> Direction:
     """Each row counts its own steps, because one of the cache starts again with each new id."""
-    mean = mean.lerp(gradient, 1 - _BETAS[0])
-    squares = squares.lerp(squared(gradient, like=squares), 1 - _BETAS[1])
+    mean = mean.lerp(gradient, 1 - BETAS[0])
+    squares = squares.lerp(squared(gradient, like=squares), 1 - BETAS[1])
     steps = steps + 1
-    first, second = (-torch.expm1(steps * math.log(beta)) for beta in _BETAS)
+    first, second = (-torch.expm1(steps * math.log(beta)) for beta in BETAS)
     unbiased = squares / (second if squares.ndim == steps.ndim else second[..., None])
-    return over_root(mean / first[..., None], unbiased, eps), (mean, squares, steps)
+    return over_root(mean / first[..., None], unbiased, step.eps), (mean, squares, steps)
 
 
-def _lamb(weight: Tensor, gradient: Tensor, eps: float, *state: Tensor) -> Direction:
-    direction, new_state = _adam(weight, gradient, eps, *state)
+def _lamb(weight: Tensor, gradient: Tensor, step: Step, *state: Tensor) -> Direction:
+    direction, new_state = _adam(weight, gradient, step, *state)
     return direction * _trust_ratio(weight, direction, 1.0), new_state
 
 
-def _lars(weight: Tensor, gradient: Tensor, eps: float, velocity: Tensor) -> Direction:
+def _lars(weight: Tensor, gradient: Tensor, step: Step, velocity: Tensor) -> Direction:
     velocity = _LARS_MOMENTUM * velocity + gradient * _trust_ratio(weight, gradient, _LARS_TRUST)
     return velocity, (velocity,)
 
@@ -99,8 +98,8 @@ _ADAM, _PARTIAL_ADAM = ("element", "element", "row"), ("element", "row", "row")
 RULES = {
     rule.name: rule
     for rule in (
-        Rule("sgd", sgd),
-        Rule("adagrad", adagrad, ("element",), cache_state=("row",)),
+        Rule("sgd", sgd, kernel="sgd"),
+        Rule("adagrad", adagrad, ("element",), cache_state=("row",), kernel="adagrad"),
         Rule("exact_row_wise_adagrad", adagrad, ("row",)),
         Rule("adam", _adam, _ADAM),
         Rule("lamb", _lamb, _ADAM),

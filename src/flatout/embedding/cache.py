@@ -1,6 +1,7 @@
 """An uncompressed, separately trained copy of the most frequent rows, and how they are found."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,17 +32,20 @@ class RowCache(nn.Module):
 
     An id keeps its slot for as long as it is cached, so an optimizer's state stays with its row.
     Anything may write the buffers, so only they say what is cached: an empty cache is searched too.
+    `weight` ends with `others` rows that the owner uses. The owner may also bring its own counts.
     """
 
     ids: Tensor
     slots: Tensor
 
-    def __init__(self, size: int, width: int, like: Tensor) -> None:
+    def __init__(
+        self, size: int, width: int, like: Tensor, others: int = 0, frequent: Any = None
+    ) -> None:
         super().__init__()
-        self.weight = nn.Parameter(like.new_zeros(size, width))
+        self.weight = nn.Parameter(like.new_zeros(size + others, width))
         self.register_buffer("ids", torch.full((size,), _VACANT, device=like.device))
         self.register_buffer("slots", torch.arange(size, device=like.device))
-        self.frequent = FrequentIds(size, like.device)
+        self.frequent: Any = FrequentIds(size, like.device) if frequent is None else frequent
 
     def contents(self) -> tuple[Tensor, Tensor]:
         """The cached ids and their slots."""
@@ -53,9 +57,9 @@ class RowCache(nn.Module):
         index = torch.searchsorted(self.ids, ids).clamp_max(self.ids.shape[0] - 1)
         return self.ids[index] == ids, self.slots[index]
 
-    def overlay(self, table: Tensor, rows: Tensor) -> Tensor:
+    def overlay(self, table: Tensor, rows: Tensor, first_id: int = 0) -> Tensor:
         """A dense `table`, with the cached ids' rows from `rows`, which stand for `weight`."""
-        hit, slots = self._find_spread(torch.arange(len(table), device=table.device))
+        hit, slots = self._find_spread(first_id + torch.arange(len(table), device=table.device))
         return torch.where(hit[:, None], rows.index_select(0, slots), table)
 
     def override(self, unpooled: Unpooled, ids: Tensor, fused: FusedOptimizer | None) -> Tensor:
@@ -87,8 +91,13 @@ class RowCache(nn.Module):
         slots[~stays] = vacant[: int((~stays).sum())]
         self.weight[slots[~stays]] = rows[~stays].to(self.weight.dtype)
         for state in states_in(self):
-            for tensor in state.buffers():
-                tensor[vacant] = 0
+            state.reset_rows(vacant)
+        if (gradient := self.weight.grad) is not None:  # That of the ids which have left.
+            kept = self.slots.new_ones(len(self.weight), dtype=torch.bool).index_fill_(0, vacant, 0)
+            if gradient.is_sparse:
+                gradient = self.weight.grad = gradient.coalesce()
+                gradient, kept = gradient.values(), kept[gradient.indices()[0]]
+            gradient.masked_fill_(~kept[:, None], 0)
         self.place(ids, slots)
 
     def place(self, ids: Tensor, slots: Tensor) -> None:

@@ -26,7 +26,7 @@ Factors = Sequence[int] | None
 
 
 def _of_every_stack(name: str) -> Any:
-    def set_all(collection: "TTEmbeddingBagCollection", value: Any) -> None:
+    def set_all(collection: "Stacks", value: Any) -> None:
         for stack in collection.stacks:
             setattr(stack, name, value)
 
@@ -37,7 +37,39 @@ def _of_every_stack(name: str) -> Any:
     )
 
 
-class TTEmbeddingBagCollection(SavesLayout):
+class Stacks(SavesLayout):
+    """What collections share: stacks of tables that are set together, and their outputs' order."""
+
+    stacks: Any
+
+    fused_optimizer = _of_every_stack("fused_optimizer")
+    lr = _of_every_stack("lr")
+    eps = _of_every_stack("eps")
+    betas = _of_every_stack("betas")
+    grad_scaler = _of_every_stack("grad_scaler")
+    validate = _of_every_stack("validate")
+    process_group = _of_every_stack("process_group")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        refuse_weight(name)
+        super().__setattr__(name, value)
+
+    def _plan_runs(self, stack_of: Sequence[int], widths: Sequence[int]) -> None:
+        """Neighbouring tables of one stack come out side by side, and are moved as one run."""
+        self._run_widths: list[list[int]] = [[] for _ in self.stacks]
+        self._runs: list[tuple[int, int]] = []
+        for stack, run in itertools.groupby(range(len(widths)), stack_of.__getitem__):
+            self._runs.append((stack, len(self._run_widths[stack])))
+            self._run_widths[stack].append(sum(widths[table] for table in run))
+
+    def _joined(self, outputs: Sequence[Tensor]) -> Tensor:
+        if len(outputs) == 1:
+            return outputs[0]
+        parts = [out.split(w, dim=1) for out, w in zip(outputs, self._run_widths, strict=True)]
+        return torch.cat([parts[stack][run] for stack, run in self._runs], dim=1)
+
+
+class TTEmbeddingBagCollection(Stacks):
     """Tensor-train tables of any sizes. All those of one width and rank share their launches.
 
     The other arguments are those of `TTEmbeddingBag`, and hold for every table. There is no cache,
@@ -52,13 +84,6 @@ class TTEmbeddingBagCollection(SavesLayout):
         q_shapes: The same, for the widths.
         padding_idx: One for all, or a list with one, or `None`, for each table.
     """
-
-    fused_optimizer = _of_every_stack("fused_optimizer")
-    lr = _of_every_stack("lr")
-    eps = _of_every_stack("eps")
-    grad_scaler = _of_every_stack("grad_scaler")
-    validate = _of_every_stack("validate")
-    process_group = _of_every_stack("process_group")
 
     def __init__(
         self,
@@ -111,7 +136,7 @@ class TTEmbeddingBagCollection(SavesLayout):
 
         kinds = list(dict.fromkeys((shape.q_shapes, shape.ranks) for shape in shapes))
         self._stack_of = [kinds.index((shape.q_shapes, shape.ranks)) for shape in shapes]
-        self.stacks: Any = nn.ModuleList(
+        self.stacks = nn.ModuleList(
             BatchedTables(
                 [
                     t if s == stack else None
@@ -130,18 +155,9 @@ class TTEmbeddingBagCollection(SavesLayout):
             )
             for stack, kind in enumerate(kinds)
         )
-        # Neighbouring tables of one stack come out side by side, and are moved as one run.
-        self._run_widths: list[list[int]] = [[] for _ in kinds]
-        self._runs: list[tuple[int, int]] = []
-        for stack, run in itertools.groupby(range(count), self._stack_of.__getitem__):
-            self._runs.append((stack, len(self._run_widths[stack])))
-            self._run_widths[stack].append(sum(self.embedding_dims[table] for table in run))
+        self._plan_runs(self._stack_of, self.embedding_dims)
         self.process_group = process_group
         mark_as_leaf(self)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        refuse_weight(name)
-        super().__setattr__(name, value)
 
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
@@ -167,13 +183,9 @@ class TTEmbeddingBagCollection(SavesLayout):
         closing = "present" if self.include_last_offset else "absent"
         check_bags(input, offsets, weights, mode=self.mode, closing=closing, tables=tables)
 
-        outputs = [
-            stack._pooled(input, offsets, weights, self.mode, closing) for stack in self.stacks
-        ]
-        if len(outputs) == 1:
-            return outputs[0]
-        parts = [out.split(w, dim=1) for out, w in zip(outputs, self._run_widths, strict=True)]
-        return torch.cat([parts[stack][run] for stack, run in self._runs], dim=1)
+        return self._joined(
+            [stack._pooled(input, offsets, weights, self.mode, closing) for stack in self.stacks]
+        )
 
     def table_cores(self, table: int) -> list[Tensor]:
         """Views of one table's cores, shaped as those of a `TTEmbeddingBag`."""

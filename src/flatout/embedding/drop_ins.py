@@ -12,10 +12,10 @@ from flatout.embedding.modules import SingleTable, TTEmbedding, TTEmbeddingBag
 from flatout.embedding.reference import limit_norms
 from flatout.embedding.shapes import Shape, resolve_shape
 from flatout.embedding.sparse_gradients import make_gradients_sparse
+from flatout.embedding.tables import SETTABLE
 from flatout.embedding.tracing import mark_as_leaf
 from flatout.runtime.checks import FLOATS, check_choice, check_tensor
 
-_TRAIN_ATTRIBUTES = ("fused_optimizer", "lr", "eps", "grad_scaler", "validate", "process_group")
 _ROW_SETTINGS = ("padding_idx", "max_norm", "norm_type", "scale_grad_by_freq")
 
 
@@ -146,13 +146,13 @@ class DenseOrTrain(nn.Module):
                 "a compressed table has no weight. Read it with full_weight(), set its scale with "
                 "init_std, or keep it dense with compress(skip=...)"
             )
-        if name in _TRAIN_ATTRIBUTES and self.tt is not None:
+        if name in SETTABLE and self.tt is not None:
             return getattr(self.tt, name)
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         tt = getattr(self, "tt", None)
-        if name in _TRAIN_ATTRIBUTES:
+        if name in SETTABLE:
             if tt is None:
                 raise ValueError(
                     f"{name} cannot be set on a dense table; construct it with a fused_optimizer"

@@ -16,7 +16,7 @@ from flatout.runtime.precision import without_autocast, working_dtype
 def look_up(cores: Sequence[Tensor], batch: Batch, spec: Spec) -> Tensor | Unpooled:
     """As `ops.look_up`. A bad id or offset becomes an index out of range, which torch refuses."""
     ids, per_table = batch.ids.flatten().long(), batch.bags_per_table(spec)
-    bag, has_bad_offsets = _bag_of_each_id(batch, spec, per_table * batch.tables.shape[0])
+    bag, has_bad_offsets = bag_of_each_id(batch, spec, per_table * batch.tables.shape[0])
     table = bag.clamp_min(0) // torch.sym_max(per_table, 1)
     entry = batch.tables.index_select(0, table)
     place, size, padding = entry[:, :SITE].unbind(1)
@@ -46,7 +46,7 @@ def look_up(cores: Sequence[Tensor], batch: Batch, spec: Spec) -> Tensor | Unpoo
     return reference.pool(unpooled, batch.weights, batch, spec)
 
 
-def _bag_of_each_id(batch: Batch, spec: Spec, bags: int) -> tuple[Tensor, Tensor]:
+def bag_of_each_id(batch: Batch, spec: Spec, bags: int) -> tuple[Tensor, Tensor]:
     """Each id's bag, or -1 past the closing offset; and whether any offset is out of place."""
     count = batch.ids.numel()
     position = torch.arange(count, device=batch.ids.device)

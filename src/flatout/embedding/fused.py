@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from flatout.embedding.inputs import is_faulty
-from flatout.embedding.rules import SEEDS, Rule, Step, apply_rule
+from flatout.embedding.rules import BETAS, SEEDS, Rule, Step, apply_rule, apply_rule_to_rows
 from flatout.runtime.backend import use_kernel
 from flatout.runtime.cache import Scratch, cached
 from flatout.runtime.collectives import Ranks
@@ -38,8 +38,6 @@ if TYPE_CHECKING:
     from flatout.embedding.kernels.launcher import LookUpPlan
     from flatout.embedding.kernels.update import UpdatePlan
 
-_KERNEL_RULES = ("sgd", "adagrad")
-
 
 @dataclass(eq=False)
 class FusedOptimizer:
@@ -53,6 +51,7 @@ class FusedOptimizer:
         rule: `None` while the table gives ordinary gradients.
         group: The name of the process group whose ranks share the steps, and the cache too.
         pending: A weak reference to a method of the running backward pass's `PendingStep`.
+        after_pass: A weak reference to what the table does last in a backward pass, if anything.
     """
 
     children: dict[str, Any]
@@ -61,10 +60,12 @@ class FusedOptimizer:
     rule: Rule | None = None
     lr: float | Tensor = 0.0
     eps: float = 0.0
+    betas: tuple[float, float] = BETAS
     scaler: torch.amp.GradScaler | None = None
     group: str | None = None
     proxies: Sequence[Tensor] = ()
     pending: Any = None
+    after_pass: Any = None
 
     def pending_step(self, device: torch.device, cores: Sequence[Tensor] = ()) -> "PendingStep":
         """The step of the backward pass that is running, which the first call here begins."""
@@ -81,11 +82,11 @@ class FusedOptimizer:
         self, update: "UpdatePlan", sums: Tensor, cores: Sequence[Tensor], status: Tensor
     ) -> None:
         """In a rehearsal, make the launch that a step would."""
-        if self.rule is not None and self.rule.name in _KERNEL_RULES:
+        if self.rule is not None and self.rule.kernel:
             state = self.children[self.rule.name].tensors() if self.rule.state else []
             lr = self.lr if isinstance(self.lr, float) else self.lr.to(sums.device)
             step = Step(
-                self.rule.name, lr, self.eps, status, None if cores[0].itemsize > 2 else status
+                self.rule.kernel, lr, self.eps, status, None if cores[0].itemsize > 2 else status
             )
             update.step(sums, [x if x.requires_grad else None for x in cores], state, step)
 
@@ -160,6 +161,8 @@ class PendingStep:
         before = self._gradients.get(index)
         if before is not None and len(self.streams) > 1:
             self._wait_for_streams()
+        if before is not None and before.is_sparse:  # torch adds sparse to dense, and not back.
+            before, gradient = gradient, before
         self._gradients[index] = gradient if before is None else before + gradient
 
     def _awaited(self, callback: Any) -> Any:
@@ -184,16 +187,20 @@ class PendingStep:
 
     def _finish(self) -> None:
         self._optimizer.pending = None
-        rule = self._optimizer.rule
-        if rule is None:
-            return
         if len(self.streams) == 1 and self.stream == stream_id(self._device):
-            self._step(rule)
+            self._update()
             return
         current = self._wait_for_streams()
-        self._step(rule)
+        self._update()
         for stream in self.streams.values():
             stream.wait_stream(current)
+
+    def _update(self) -> None:
+        optimizer = self._optimizer
+        if optimizer.rule is not None:
+            self._step(optimizer.rule)
+        if after_pass := optimizer.after_pass and optimizer.after_pass():
+            after_pass()
 
     def _wait_for_streams(self) -> torch.cuda.Stream:
         current = torch.cuda.current_stream(self._device)
@@ -216,7 +223,7 @@ class PendingStep:
         seed = None
         if cores[0].itemsize == 2:
             seed = torch.randint(SEEDS, (), dtype=torch.int32, device=self._device)
-        step = Step(rule.name, lr, optimizer.eps, self._status(), seed)
+        step = Step(rule.kernel, lr, optimizer.eps, self._status(), seed, optimizer.betas)
         if optimizer.group is not None or optimizer.scaler is not None:
             step = self._unscale_and_average(parameters, step)
 
@@ -245,7 +252,7 @@ class PendingStep:
             for index, gradient in enumerate(sums.take(status, self.cores, dtype)):
                 self.add(index, gradient)
         return [
-            self._gradients[index]
+            self._gradients[index].to_dense()
             if index in self._gradients
             else p.new_zeros(p.shape, dtype=dtype)
             for index, p in enumerate(parameters)
@@ -306,7 +313,9 @@ class PendingStep:
 
     def _step_cache(self, rule: Rule, weight: Tensor, state: Sequence[Tensor], step: Step) -> None:
         gradient = self._gradients[len(self.cores)]
-        if self._has_kernel(rule, [weight, gradient, *state]):
+        if gradient.is_sparse:
+            apply_rule_to_rows(rule, weight.detach(), gradient, state, step)
+        elif self._has_kernel(rule, [weight, gradient, *state]):
             from flatout.embedding.kernels.rows import step_rows
 
             step_rows(weight, gradient, state, step)
@@ -315,7 +324,7 @@ class PendingStep:
             apply_rule(rule, weight.detach(), gradient, state, step)
 
     def _has_kernel(self, rule: Rule, tensors: Sequence[Tensor]) -> bool:
-        is_possible = self.runs_kernels is True and rule.name in _KERNEL_RULES
+        is_possible = self.runs_kernels is True and rule.kernel != ""
         return is_possible and all(map(Tensor.is_contiguous, tensors))
 
 
@@ -398,22 +407,36 @@ def _proxy(
 
 
 def redirect_gradient(
-    values: Tensor, proxy: Tensor, reports: Tensor, lr: Tensor, status: Tensor
+    values: Tensor,
+    proxy: Tensor,
+    reports: Tensor,
+    lr: Tensor,
+    status: Tensor,
+    source: Tensor | None = None,
 ) -> Tensor:
-    """`values` in the working precision, with their gradient going to `proxy` instead."""
-    return _Redirect.apply(values, proxy, reports, lr, status)
+    """`values` in the working precision, with their gradient going to `proxy` instead.
+
+    If they were detached from a parameter, that is the `source`.
+    """
+    return _Redirect.apply(values, proxy, reports, lr, status, source)
 
 
 class _Redirect(torch.autograd.Function):
-    """`values` stay in the graph, since DDP waits for every parameter."""
+    """`values` or their source stay in the graph, since DDP waits for every parameter."""
 
     @staticmethod
     def forward(
-        ctx: Any, values: Tensor, proxy: Tensor, reports: Tensor, lr: Tensor, status: Tensor
+        ctx: Any,
+        values: Tensor,
+        proxy: Tensor,
+        reports: Tensor,
+        lr: Tensor,
+        status: Tensor,
+        _source: Tensor | None,
     ) -> Tensor:
         ctx.lr, ctx.status = lr, status
         return values + proxy
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return None, gradient, report(ctx.lr, ctx.status), None, None
+        return None, gradient, report(ctx.lr, ctx.status), None, None, None

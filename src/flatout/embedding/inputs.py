@@ -18,7 +18,7 @@ MODES = ("sum", "mean", "max")
 FAULTY = 0
 SITE, DIGITS = 3, 4  # Places in an entry of `describe_tables`.
 
-_ID_DTYPES = (torch.int64, torch.int32)
+ID_DTYPES = (torch.int64, torch.int32)
 _MOST_IDS = 2**31 - 2**16  # The kernels hold positions as int32.
 _messages: dict[int, str] = {}
 
@@ -107,7 +107,9 @@ def describe_tables(tables: Sequence[Table | None], cores: int, name: str) -> li
     table's first row. `None` is a table that other cores hold: its place is -1 and its ids are
     passed over. `name` is the module's, for errors.
     """
-    site = _register_faults(name, len(tables))
+    count = len(tables)
+    owners = [name] if count == 1 else [f"table {table} of {name}" for table in range(count)]
+    site = register_faults(name, owners)
     entries = []
     place, first_rows = 0, [0] * cores
     for table in tables:
@@ -131,9 +133,8 @@ def fault_message(site: int, index: int, bound: int) -> str:
     return _messages[site].format(index=index, bound=bound)
 
 
-def _register_faults(name: str, tables: int) -> int:
-    """The site of a bad offset. Those of each table's bad ids follow it."""
-    owners = [name] if tables == 1 else [f"table {table} of {name}" for table in range(tables)]
+def register_faults(name: str, owners: Sequence[str]) -> int:
+    """The site of a bad offset. Those of each table's bad ids follow it, named by `owners`."""
     messages = [
         f"in a look-up in {name}, offsets holds {{index}} out of place; offsets must start at 0, "
         "never fall, and not pass the number of ids, {bound}, which a required closing offset "
@@ -165,7 +166,7 @@ def check_bags(
     if input.ndim == 2 and offsets is None:
         bags = input.shape[0]
     elif input.ndim == 1 and offsets is not None:
-        check_tensor("offsets", offsets, dtypes=_ID_DTYPES, ndim=1)
+        check_tensor("offsets", offsets, dtypes=ID_DTYPES, ndim=1)
         bags = offsets.shape[0] - (0 if closing == "absent" else 1)
     else:
         raise ValueError(
@@ -191,8 +192,8 @@ def check_bags(
 
 
 def check_ids(input: Tensor) -> None:
-    if not isinstance(input, Tensor) or input.dtype not in _ID_DTYPES:
-        check_tensor("input", input, dtypes=_ID_DTYPES)
+    if not isinstance(input, Tensor) or input.dtype not in ID_DTYPES:
+        check_tensor("input", input, dtypes=ID_DTYPES)
     # An export runs no kernel, and would take the limit for a constraint on its dynamic sizes.
     if not torch.compiler.is_exporting() and input.numel() > _MOST_IDS:
         raise ValueError(f"input has {input.numel()} ids; a call takes at most {_MOST_IDS}")

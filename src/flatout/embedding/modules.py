@@ -219,10 +219,11 @@ class TTEmbeddingBag(SingleTable):
         scale_grad_by_freq: Divide each row's gradient by its count in the batch.
         sparse: Accepted and ignored: the cores are small, and their gradients dense.
         init_std: The standard deviation of a new table's entries, at any rank.
-        fused_optimizer: `"sgd"` or `"adagrad"` makes every backward pass update the table, in place
-            of giving it gradients. This and the next three are attributes that may be set.
+        fused_optimizer: `"sgd"`, `"adagrad"`, `"rowwise_adagrad"` or `"adam"` makes every backward
+            pass update the table, in place of giving it gradients. This, the next three and `betas`
+            are attributes that may be set.
         lr: The fused optimizer's learning rate.
-        eps: Added to Adagrad's divisor.
+        eps: Added to the divisor of Adagrad or Adam.
         grad_scaler: What scales the loss. A fused optimizer needs it under float16 autocast.
         cache_size: How many frequent rows `populate_cache` may take out to train uncompressed.
             Counting ids takes 288 to 576 bytes a row. With 0, nothing is allocated or counted.

@@ -14,6 +14,7 @@ from flatout.embedding.inputs import Batch, Spec, Unpooled
 from flatout.embedding.tracing import is_exporting
 from flatout.runtime.backend import use_kernel
 from flatout.runtime.cache import Scratch, cached
+from flatout.runtime.checks import check_same_device
 from flatout.runtime.compiling import rehearsal
 from flatout.runtime.device import is_capturing, synchronize
 from flatout.runtime.faults import fault_log, raise_pending_fault
@@ -22,6 +23,9 @@ from flatout.runtime.private import apply_without_functorch, backward_keeps_grap
 
 _HAS_DDP = dist.is_available()
 _dense = Tensor.contiguous
+
+# The rows; the routes to them; the cache's keys and slots; and the sketch's tensors, if it counts.
+DenseRows = tuple[Tensor, Tensor, Sequence[Tensor], Sequence[Tensor]]
 
 
 def look_up(
@@ -53,6 +57,25 @@ def look_up(
     else:
         output = passes.forward(cores)
     return passes.unpooled(output) if spec.pooling == "none" else output
+
+
+def look_up_mixed(
+    cores: Sequence[Tensor],
+    rows: DenseRows,
+    batch: Batch,
+    spec: Spec,
+    fused: FusedOptimizer | None,
+    validate: bool,
+    scratch: Scratch[FreeList],
+) -> Tensor:
+    """The pooled output of trains and dense rows, by kernels and eagerly."""
+    raise_pending_fault()
+    passes, weight = _MixedPasses(cores, rows, batch, spec, validate, scratch), rows[0]
+    if passes.is_new:
+        passes.rehearse(cores, fused)
+    if torch.is_grad_enabled():
+        return _apply_look_up(passes, fused, cores, *_graph_inputs(cores, fused), weight)
+    return passes.forward(cores)
 
 
 def pool(unpooled: Unpooled, weights: Tensor | None, batch: Batch, spec: Spec) -> Tensor:
@@ -110,6 +133,7 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     cores, passes = ctx.saved_tensors, ctx.passes  # The first refuses a graph that has been freed.
     if not backward_keeps_graph():
         del ctx.passes  # Its workspace goes with the saved tensors, not with the loss.
+        passes.is_last_use = True
     if ctx.fused is None:
         return None, None, None, *passes.gradients(cores, gradient, cores[0].dtype)
     cores = ctx.cores
@@ -129,6 +153,7 @@ class _ReferencePasses:
     """Either `forward` or `resume` comes first, and checks the batch."""
 
     is_new = False  # Whether there are kernels that have yet to be compiled.
+    is_last_use = False  # Whether the backward pass may overwrite what forward has left.
 
     def __init__(self, batch: Batch, spec: Spec) -> None:
         self._batch, self._spec = batch, spec
@@ -171,6 +196,8 @@ class _ReferencePasses:
 class _KernelPasses:
     """As `_ReferencePasses`, but a fault is raised by a later call unless `validate` is set."""
 
+    is_last_use = False
+
     def __init__(
         self,
         cores: Sequence[Tensor],
@@ -204,11 +231,16 @@ class _KernelPasses:
     def forward(self, cores: Sequence[Tensor]) -> Tensor:
         batch, plan = self._batch, self._plan
         output = batch.tables.new_empty(*batch.output_shape(self._spec), dtype=torch.float32)
-        self._prepared = plan.prepare([*map(_dense, cores)], batch, fault_log(plan.device), output)
+        self._fill([*map(_dense, cores)], output)
         if self._validate:
             synchronize(plan.device)
             raise_pending_fault()
         return output
+
+    def _fill(self, cores: Sequence[Tensor], output: Tensor) -> None:
+        self._prepared = self._plan.prepare(
+            cores, self._batch, fault_log(self._plan.device), output
+        )
 
     def resume(self, cores: Sequence[Tensor]) -> None:
         self._prepared = self._plan.prepare([*map(_dense, cores)], self._batch, None, None)
@@ -225,7 +257,13 @@ class _KernelPasses:
     ) -> list[Tensor]:
         plan = self._plan
         sums = Accumulator(plan, self._scratch)
-        plan.backward([*map(_dense, cores)], self._prepared, gradient.contiguous(), sums.values)
+        plan.backward(
+            [*map(_dense, cores)],
+            self._prepared,
+            gradient.contiguous(),
+            sums.values,
+            self.is_last_use,
+        )
         return sums.take(self.status(), cores, dtype)
 
     def accumulate(self, cores: Sequence[Tensor], gradient: Tensor, pending: PendingStep) -> None:
@@ -235,7 +273,62 @@ class _KernelPasses:
         if sums is None:
             sums = pending.sums[use] = Accumulator(plan, self._scratch)
         pending.runs_kernels = True
-        plan.backward([*map(_dense, cores)], self._prepared, gradient.contiguous(), sums.values)
+        plan.backward(
+            [*map(_dense, cores)],
+            self._prepared,
+            gradient.contiguous(),
+            sums.values,
+            self.is_last_use,
+        )
+
+
+class _MixedPasses(_KernelPasses):
+    """With the dense rows of `routes.py`, whose gradient follows those of the cores."""
+
+    def __init__(
+        self,
+        cores: Sequence[Tensor],
+        rows: DenseRows,
+        batch: Batch,
+        spec: Spec,
+        validate: bool,
+        scratch: Scratch[FreeList],
+    ) -> None:
+        weight, routes, cached, sketch = rows
+        tables, ids, offsets, weights = batch
+        check_same_device(cores=cores[0], rows=weight, ids=cached[0], slots=cached[1])
+        dtypes = [
+            x if x is None else x.dtype for x in (weight, *cached, ids, offsets, weights, *sketch)
+        ]
+        self._routing = _routing().routing_plan(
+            spec, weight.shape[1], weight.device, len(sketch), len(cached[0]) > 0, *dtypes
+        )
+        self._weight, self._routes = weight, routes
+        self._routed = routed = self._routing.route(routes, cached, batch, len(weight), sketch)
+        batch = Batch(tables, routed.ids, offsets, routed.scales)
+        super().__init__(cores, batch, spec, validate, "eager", scratch)
+
+    def _fill(self, cores: Sequence[Tensor], output: Tensor) -> None:
+        batch, plan, weight = self._batch, self._plan, self._weight.contiguous()
+        self._prepared = plan.prepare(cores, batch, fault_log(plan.device), None)
+        self._routing.gather(self.status(), self._routes, batch, self._routed, weight, output)
+        plan.forward(cores, self._prepared, output)
+
+    def gradients(self, cores: Sequence[Tensor], gradient: Tensor, dtype: torch.dtype) -> list[Any]:
+        gradient, weight = gradient.contiguous(), self._weight
+        rows = self._rows_gradient(gradient).to(weight.dtype) if weight.requires_grad else None
+        return [*super().gradients(cores, gradient, dtype), rows]
+
+    def accumulate(self, cores: Sequence[Tensor], gradient: Tensor, pending: PendingStep) -> None:
+        gradient = gradient.contiguous()
+        super().accumulate(cores, gradient, pending)
+        if self._weight.requires_grad:
+            pending.add(len(cores), self._rows_gradient(gradient))
+
+    def _rows_gradient(self, gradient: Tensor) -> Tensor:
+        sums = gradient.new_zeros(self._weight.shape)
+        self._routing.scatter(self.status(), self._routed, gradient, sums)
+        return sums
 
 
 _Passes = _ReferencePasses | _KernelPasses
@@ -261,6 +354,13 @@ def _launcher() -> ModuleType:
     from flatout.embedding.kernels import launcher
 
     return launcher
+
+
+@cached
+def _routing() -> ModuleType:
+    from flatout.embedding.kernels import routing
+
+    return routing
 
 
 # Under torch.compile.
@@ -342,6 +442,7 @@ def _gradients_op(cores: list[Tensor], *arguments: Any) -> list[Tensor]:
     batch, spec, (gradient, dtype) = _split(arguments)
     passes = _passes_for(cores, batch, spec, False, "backward")
     passes.resume(cores)
+    passes.is_last_use = True
     return [*passes.gradients(cores, gradient, dtype), passes.status()[:1].clone()]
 
 

@@ -25,10 +25,14 @@ def _watch(table: nn.Module, output: Tensor) -> None:
 
 
 def _convert(table: nn.Module) -> None:
-    """Every slice is listed: few go unused in a batch, and finding those would take a sync."""
+    """Dense rows are listed if they have a gradient. Of a core's slices, few have none."""
     for parameter in table.parameters():
         gradient = parameter.grad
-        if gradient is not None and not gradient.is_sparse:
+        if gradient is None or gradient.is_sparse:
+            continue
+        if gradient.ndim == 2:
+            parameter.grad = gradient.to_sparse(1)
+        else:
             slices = torch.arange(len(gradient), device=gradient.device)[None]
             parameter.grad = torch.sparse_coo_tensor(
                 slices, gradient, gradient.shape, is_coalesced=True, check_invariants=False

@@ -43,6 +43,9 @@ from flatout.runtime.private import (
     running_ddp,
 )
 
+# What may be set on a table after it is built.
+SETTABLE = ("fused_optimizer", "lr", "eps", "betas", "grad_scaler", "validate", "process_group")
+
 
 class BatchedTables(nn.Module):
     """Tables of one width and ranks, stacked: core k is [Σ p_k, left rank, q_k, right rank].
@@ -107,9 +110,10 @@ class BatchedTables(nn.Module):
     def fused_optimizer(self) -> str | None:
         """The rule by which each backward pass updates the table, or `None` to give gradients.
 
-        The step equals that of `torch.optim.SGD` or `Adagrad`. 16-bit cores are rounded at random,
-        from torch's generator, so they move as far as in float32 on average. Adagrad's state stays
-        in float32.
+        The step equals that of `torch.optim.SGD`, `Adagrad` or `Adam`, but a dense row that has no
+        gradient is left alone. `"rowwise_adagrad"` keeps one sum for each dense row. 16-bit tables
+        are rounded at random, from torch's generator, so they move as far as in float32 on average.
+        The state stays in float32.
         """
         return None if self._fused.rule is None else self._fused.rule.name
 
@@ -148,6 +152,19 @@ class BatchedTables(nn.Module):
         self._fused.eps = float(eps)
 
     @property
+    def betas(self) -> tuple[float, float]:
+        """The decay of the fused Adam's averages: by default (0.9, 0.999)."""
+        return self._fused.betas
+
+    @betas.setter
+    def betas(self, betas: tuple[float, float]) -> None:
+        if not isinstance(betas, Sequence) or len(betas) != 2:
+            raise TypeError(f"betas is {betas!r}; it must be two numbers")
+        for beta in betas:
+            check_number("each of betas", beta, at_least=0, below=1)
+        self._fused.betas = (float(betas[0]), float(betas[1]))
+
+    @property
     def grad_scaler(self) -> torch.amp.GradScaler | None:
         """What scales the loss. The fused step unscales, skips an overflow, and tells it of one.
 
@@ -174,7 +191,7 @@ class BatchedTables(nn.Module):
     def process_group(self, group: "dist.ProcessGroup | None") -> None:
         if group is not None:
             check_process_group(group)
-            _copy_from_first_rank([*self.parameters(), *self.buffers()], group)
+            copy_from_first_rank([*self.parameters(), *self.buffers()], group)
         self._fused.group = None if group is None else group.group_name  # An operator can take it.
         self._knows_its_group = group is not None
 
@@ -218,13 +235,13 @@ class BatchedTables(nn.Module):
     def _core_tensors(self) -> list[Tensor]:
         """The cores for a look-up, once it is settled how they will be trained."""
         container, rule = own_modules(self)[self._cores_name], self._fused.rule
-        if rule is not None or self.cache is not None:
+        if rule is not None or self._has_cache():
             if not self._knows_its_group and running_ddp() is not None:
                 self._notice_ddp()
             if self._is_fsdp_managed_module and is_managed_by_fsdp(container):
                 raise ValueError(
-                    "FSDP shards this table, so fused_optimizer must be None and cache_size 0; "
-                    "or else have FSDP ignore its parameters, and set its process_group"
+                    "FSDP shards this table, so fused_optimizer must be None and it must have no "
+                    "cache; or else have FSDP ignore its parameters, and set its process_group"
                 )
         cores = stored_cores(container)
         if len(cores) == len(self.q_shapes):
@@ -315,6 +332,9 @@ class BatchedTables(nn.Module):
 
     # The cache.
 
+    def _has_cache(self) -> bool:
+        return self.cache is not None
+
     def _add_cache(self, size: int) -> None:
         self.cache = RowCache(size, math.prod(self.q_shapes), self.cores[0])
         self._provide_for_rule()
@@ -327,7 +347,7 @@ class BatchedTables(nn.Module):
         rows = look_up(cores, batch, self._specs["none", "absent"], None, False, self._scratch)
         cache.assign(ids, rows.values)
         if self.process_group is not None:  # The rows' last bits may differ between ranks.
-            _copy_from_first_rank([cache.weight], self.process_group)
+            copy_from_first_rank([cache.weight], self.process_group)
 
     # DDP keeps equal only what gradients change, so fused steps and the cache need its group.
 
@@ -392,7 +412,8 @@ class BatchedTables(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no group, and no scaler: a copy of that would not follow the loss's own."""
-        fused = dataclasses.replace(self._fused, scaler=None, group=None, proxies=(), pending=None)
+        dropped: Any = dict.fromkeys(("scaler", "group", "pending", "after_pass"))
+        fused = dataclasses.replace(self._fused, proxies=(), **dropped)
         return super().__getstate__() | {"_fused": fused, "_knows_its_group": False}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -402,7 +423,7 @@ class BatchedTables(nn.Module):
 
 
 @torch.no_grad()
-def _copy_from_first_rank(tensors: Iterable[Tensor], group: "dist.ProcessGroup") -> None:
+def copy_from_first_rank(tensors: Iterable[Tensor], group: "dist.ProcessGroup") -> None:
     ranks = Ranks(group)
     for tensor in tensors:
         if not tensor.is_meta:

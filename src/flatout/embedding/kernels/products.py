@@ -42,7 +42,7 @@ def forward_kernel(
     PRECISION: tl.constexpr,
 ) -> None:
     """output[target, j, j1, k] += scale · Σ first[j, a] · M[a, j1, b] · last[b, k]."""
-    group, chunk = _read_chunk(workspace_ptr, lookups, tl.program_id(0))
+    group, chunk = read_chunk(workspace_ptr, lookups, tl.program_id(0))
     row_count = chunk[2] * SIDE.near_q
     if row_count == 0:
         return
@@ -109,7 +109,7 @@ def backward_kernel(
     # Neighbouring programs take the same operand, and so share their code in the cache.
     chunks = tl.num_programs(0) // (2 if last_ptr is None else 3)
     index, operand = tl.program_id(0) % chunks, tl.program_id(0) // chunks
-    group, chunk = _read_chunk(workspace_ptr, lookups, index)
+    group, chunk = read_chunk(workspace_ptr, lookups, index)
     if chunk[2] == 0:
         return
     SLICE: tl.constexpr = FIRST_SIDE.near_rank * FIRST_SIDE.q1 * FIRST_SIDE.far_rank
@@ -223,7 +223,7 @@ def _add_middle_gradient(
 
 
 @triton.jit
-def _read_chunk(workspace_ptr: tl.tensor, lookups: tl.tensor, index: tl.tensor) -> tl.tuple:
+def read_chunk(workspace_ptr: tl.tensor, lookups: tl.tensor, index: tl.tensor) -> tl.tuple:
     """The chunk's group; and where its fields begin, how far apart they are, and its length."""
     entry_ptr = chunk_entry(workspace_ptr, lookups, index)
     fields_ptr = field(workspace_ptr, lookups, 0) + tl.load(entry_ptr + 1)

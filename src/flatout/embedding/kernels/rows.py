@@ -13,8 +13,14 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from flatout.embedding.inputs import Batch, Spec, Unpooled
-from flatout.embedding.kernels.sorting import FAULTY, last_at_most, nan_if_faulty
-from flatout.embedding.kernels.update import adagrad_direction, learning_rate, store_rounded
+from flatout.embedding.kernels.sorting import FAULTY, bounded, last_at_most, nan_if_faulty
+from flatout.embedding.kernels.update import (
+    adam_direction,
+    advance_totals,
+    learning_rate,
+    over_root,
+    store_rounded,
+)
 from flatout.embedding.rules import Step
 from flatout.runtime.cache import cached
 from flatout.runtime.integers import ceil_div, next_power_of_2
@@ -58,8 +64,8 @@ def pool_kernel(
     if offsets_ptr is None:
         start, end = bag * bag_length, (bag + 1) * bag_length
     else:
-        start = _bounded(tl.load(offsets_ptr + bag), lookups)
-        end = _bounded(tl.load(offsets_ptr + bag + 1, bag + 1 < offset_count, lookups), lookups)
+        start = bounded(tl.load(offsets_ptr + bag), lookups)
+        end = bounded(tl.load(offsets_ptr + bag + 1, bag + 1 < offset_count, lookups), lookups)
 
     for column_start in range(0, WIDTH, BLOCK_WIDTH):
         column = column_start + tl.arange(0, BLOCK_WIDTH)
@@ -134,11 +140,6 @@ def unpool_kernel(
         tl.store(weights_gradient_ptr + row, result, mask=row < lookups)
 
 
-@triton.jit
-def _bounded(offset: tl.tensor, lookups: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(offset, 0), lookups).to(tl.int32)
-
-
 @triton.jit(do_not_specialize=["lookups", "size"])
 def override_kernel(
     rows_ptr: tl.tensor,
@@ -197,41 +198,53 @@ def split_gradient_kernel(
 def step_rows_kernel(
     status_ptr: tl.tensor,
     weight_ptr: tl.tensor,
-    totals_ptr: tl.tensor,
+    gradient_ptr: tl.tensor,
     state_ptr: tl.tensor,
+    mean_ptr: tl.tensor,
+    totals_ptr: tl.tensor,
     seed_ptr: tl.tensor,
     lr_ptr: tl.tensor,
     size: tl.tensor,
     lr: tl.tensor,
     eps: tl.tensor,
+    first_share: tl.tensor,
+    second_share: tl.tensor,
     ROW_WISE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
 ) -> None:
-    """Step by Adagrad if there is a state, else by SGD. What has no gradient is not touched."""
+    """Step by Adam, Adagrad or SGD, as the state goes. What has no gradient is not touched."""
     if tl.load(status_ptr + FAULTY) != 0:
         return
     slot = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     present = slot < size
-    if ROW_WISE:
-        row_squares = tl.load(state_ptr + slot, mask=present, other=0.0)
+    if ROW_WISE or mean_ptr is not None:
+        added = tl.zeros((BLOCK_ROWS, 1), tl.float32)
         for column_start in range(0, WIDTH, BLOCK_WIDTH):
             column = column_start + tl.arange(0, BLOCK_WIDTH)[None, :]
-            total = tl.load(totals_ptr + slot * WIDTH + column, present & (column < WIDTH), 0.0)
-            row_squares += tl.sum(total * total, 1, keep_dims=True) / WIDTH
+            total = tl.load(gradient_ptr + slot * WIDTH + column, present & (column < WIDTH), 0.0)
+            added += tl.sum(total * total if ROW_WISE else tl.abs(total), 1, keep_dims=True)
+    if ROW_WISE:
+        row_squares = tl.load(state_ptr + slot, mask=present, other=0.0) + added / WIDTH
 
     for column_start in range(0, WIDTH, BLOCK_WIDTH):
         column = column_start + tl.arange(0, BLOCK_WIDTH)[None, :]
         index = slot * WIDTH + column
-        total = tl.load(totals_ptr + index, mask=present & (column < WIDTH), other=0.0)
+        total = tl.load(gradient_ptr + index, mask=present & (column < WIDTH), other=0.0)
         moves = total != 0
-        if ROW_WISE:
-            total = adagrad_direction(total, row_squares, eps)
+        if mean_ptr is not None:
+            moves = (added != 0) & (column < WIDTH)
+            settings = (eps, first_share, second_share)
+            total = adam_direction(
+                state_ptr + index, mean_ptr + index, totals_ptr, moves, total, settings
+            )
+        elif ROW_WISE:
+            total = over_root(total, row_squares, eps)
         elif state_ptr is not None:
             squares = tl.load(state_ptr + index, mask=moves, other=0.0) + total * total
             tl.store(state_ptr + index, squares, mask=moves)
-            total = adagrad_direction(total, squares, eps)
+            total = over_root(total, squares, eps)
         value = tl.load(weight_ptr + index, mask=moves).to(tl.float32)
         value -= learning_rate(lr_ptr, lr) * total
         store_rounded(weight_ptr, index, value, moves, seed_ptr)
@@ -324,12 +337,15 @@ class Override(torch.autograd.Function):
 
 
 def step_rows(weight: Tensor, gradient: Tensor, state: Sequence[Tensor], step: Step) -> None:
-    """A fused step of SGD or Adagrad on the cache's rows."""
-    squares, (lr_in_memory, lr) = state[0] if state else None, step.rate()
+    """A fused step on dense rows."""
+    mean, squares, totals = state if step.rule == "adam" else (None, *(state or [None]), None)
+    lr_in_memory, lr = step.rate()
+    if totals is not None:
+        advance_totals(totals, step)
     _run(
         "step",
-        (step.status, weight, gradient, squares, step.seed, lr_in_memory),
-        (len(weight), lr, step.eps),
+        (step.status, weight, gradient, squares, mean, totals, step.seed, lr_in_memory),
+        (len(weight), lr, step.eps, *step.shares()),
         ROW_WISE=squares is not None and squares.ndim == 1,
         WIDTH=weight.shape[1],
     )

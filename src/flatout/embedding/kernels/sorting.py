@@ -7,6 +7,9 @@ among many programs. The sort works in two int32 tensors:
   groups; and, for mean pooling, the size of each bag. It serves as the batch's status too.
 - The histogram holds a header and each group's running count. It must start as zeros, and is left
   as zeros, so that calls on one stream can share it.
+
+For `prefixes.py`, a group is a middle digit and a first digit. Each chunk is then itself a look-up
+in the first two cores, and a second workspace, that of the heads, lists those by middle digit.
 """
 
 import triton
@@ -22,6 +25,7 @@ HEADER = tl.constexpr(8)
 FAULTY = tl.constexpr(inputs.FAULTY)  # In both headers.
 FINISHED = tl.constexpr(3)  # In the histogram's: the programs that have finished.
 CHUNK_COUNT = tl.constexpr(3)  # In the workspace's: the chunks in use.
+SLOT_COUNT = tl.constexpr(4)  # In the workspace's, with prefixes: the slots given out so far.
 
 # Sorted: rows of the first and last cores, row of the output, and the bits of a float32 weight.
 FIRST, LAST, TARGET, SCALE = map(tl.constexpr, range(4))
@@ -64,6 +68,11 @@ def note_pending_fault(status_ptr: tl.tensor, log_ptr: tl.tensor) -> None:
 
 
 @triton.jit
+def bounded(offset: tl.tensor, lookups: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(offset, 0), lookups).to(tl.int32)
+
+
+@triton.jit
 def last_at_most(sorted_ptr: tl.tensor, values: tl.tensor, length: tl.tensor) -> tl.tensor:
     """For each value, the last entry not above it, or else 0. In range, sorted or not."""
     index = tl.zeros(values.shape, tl.int32)
@@ -84,6 +93,7 @@ def last_at_most(sorted_ptr: tl.tensor, values: tl.tensor, length: tl.tensor) ->
         "chunks",
         "chunk_size",
         "groups",
+        "first_rows",
     ]
 )
 def count_kernel(
@@ -93,6 +103,7 @@ def count_kernel(
     offsets_ptr: tl.tensor,
     tables_ptr: tl.tensor,
     log_ptr: tl.tensor,
+    heads_ptr: tl.tensor,
     lookups: tl.tensor,
     batch: tl.tensor,
     bag_length: tl.tensor,
@@ -100,6 +111,7 @@ def count_kernel(
     chunks: tl.tensor,
     chunk_size: tl.tensor,
     groups: tl.tensor,
+    first_rows: tl.tensor,
     own_tables: tl.tensor,
     CORES: tl.constexpr,
     MIDDLE_CORE: tl.constexpr,
@@ -141,7 +153,10 @@ def count_kernel(
         tl.store(field(workspace_ptr, lookups, UNSORTED + LAST) + position, last, mask=live)
 
     groups_ptr = chunk_entry(workspace_ptr, lookups, chunks)
-    group = tl.where(live, _core_row(table_ptr, ids, live, MIDDLE_CORE), groups)
+    group = _core_row(table_ptr, ids, live, MIDDLE_CORE)
+    if heads_ptr is not None:
+        group = group * first_rows + first
+    group = tl.where(live, group, groups)
     rank = _take_ranks(histogram_ptr, group, live, BLOCK)
     tl.store(field(workspace_ptr, lookups, GROUP) + position, group, mask=present)
     tl.store(field(workspace_ptr, lookups, RANK) + position, rank, mask=live)
@@ -150,7 +165,56 @@ def count_kernel(
 
     tl.debug_barrier()
     if tl.atomic_add(histogram_ptr + FINISHED, 1) == tl.num_programs(0) - 1:
-        _scan_histogram(histogram_ptr, workspace_ptr, groups_ptr, groups, chunk_size, 4 * BLOCK)
+        faulty = tl.load(histogram_ptr + FAULTY, volatile=True)
+        if heads_ptr is None:
+            used = _scan_histogram(
+                histogram_ptr, groups_ptr, 0, groups, 0, 0, chunk_size, 4 * BLOCK
+            )
+        else:  # Too many groups for one program, so `lay_out_kernel` counts up from zero.
+            used = 0
+            tl.store(workspace_ptr + SLOT_COUNT, 0)
+            tl.store(heads_ptr + CHUNK_COUNT, 0)
+        tl.store(workspace_ptr + FAULTY, faulty)
+        tl.store(workspace_ptr + CHUNK_COUNT, tl.where(faulty == 0, used, 0))
+        tl.debug_barrier()
+        tl.store(histogram_ptr + tl.arange(0, HEADER), 0)
+
+
+@triton.jit(do_not_specialize=["lookups", "chunks", "first_rows"])
+def lay_out_kernel(
+    workspace_ptr: tl.tensor,
+    histogram_ptr: tl.tensor,
+    heads_ptr: tl.tensor,
+    lookups: tl.tensor,
+    chunks: tl.tensor,
+    first_rows: tl.tensor,
+    CHUNK: tl.constexpr,
+    HEADS_CHUNK: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Give slots and chunks to the groups of one middle digit, and list its chunks of heads."""
+    begin, end = tl.program_id(0) * first_rows, (tl.program_id(0) + 1) * first_rows
+    slots = 0
+    heads = 0
+    for start in range(begin, end, BLOCK):
+        group = start + tl.arange(0, BLOCK)
+        size = tl.load(histogram_ptr + HEADER + group * COUNT_WORDS, mask=group < end, other=0)
+        slots += tl.sum(size)
+        heads += tl.sum(tl.cdiv(size, CHUNK))
+    heads = tl.where(tl.load(workspace_ptr + FAULTY) == 0, heads, 0)
+    pieces = tl.cdiv(heads, HEADS_CHUNK)
+    first_slot = tl.atomic_add(workspace_ptr + SLOT_COUNT, slots, sem="relaxed")
+    first_head = tl.atomic_add(workspace_ptr + CHUNK_COUNT, heads, sem="relaxed")
+    first_piece = tl.atomic_add(heads_ptr + CHUNK_COUNT, pieces, sem="relaxed")
+    groups_ptr = chunk_entry(workspace_ptr, lookups, chunks)
+    _scan_histogram(histogram_ptr, groups_ptr, begin, end, first_slot, first_head, CHUNK, BLOCK)
+    for start in range(0, pieces, BLOCK):
+        piece = start + tl.arange(0, BLOCK)
+        entry_ptr = chunk_entry(heads_ptr, chunks, first_piece + piece)
+        length = tl.minimum(HEADS_CHUNK, heads - piece * HEADS_CHUNK)
+        tl.store(entry_ptr, tl.program_id(0), mask=piece < pieces)
+        tl.store(entry_ptr + 1, first_head + piece * HEADS_CHUNK, mask=piece < pieces)
+        tl.store(entry_ptr + 2, length, mask=piece < pieces)
 
 
 @triton.jit(do_not_specialize=["lookups", "chunks", "chunk_size", "output_rows", "groups"])
@@ -160,6 +224,7 @@ def place_kernel(
     slots_ptr: tl.tensor,
     bags_ptr: tl.tensor,
     output_ptr: tl.tensor,
+    heads_ptr: tl.tensor,
     lookups: tl.tensor,
     chunks: tl.tensor,
     chunk_size: tl.tensor,
@@ -211,10 +276,16 @@ def place_kernel(
     )
 
     opens_chunk = live & (rank % chunk_size == 0)
-    entry_ptr = chunk_entry(workspace_ptr, lookups, first_chunk + rank // chunk_size)
+    chunk = first_chunk + rank // chunk_size
+    entry_ptr = chunk_entry(workspace_ptr, lookups, chunk)
     tl.store(entry_ptr, group, mask=opens_chunk)
     tl.store(entry_ptr + 1, slot, mask=opens_chunk)
     tl.store(entry_ptr + 2, tl.minimum(chunk_size, size - rank), mask=opens_chunk)
+    if heads_ptr is not None:
+        one = tl.full((BLOCK,), 1.0, tl.float32).to(tl.int32, bitcast=True)
+        tl.store(field(heads_ptr, chunks, FIRST) + chunk, first, mask=opens_chunk)
+        tl.store(field(heads_ptr, chunks, TARGET) + chunk, chunk, mask=opens_chunk)
+        tl.store(field(heads_ptr, chunks, SCALE) + chunk, one, mask=opens_chunk)
 
     if output_ptr is not None:
         elements = tl.cast(output_rows, tl.int64) * width
@@ -287,20 +358,20 @@ def _take_ranks(
 @triton.jit
 def _scan_histogram(
     histogram_ptr: tl.tensor,
-    workspace_ptr: tl.tensor,
     groups_ptr: tl.tensor,
-    groups: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    first_slot: tl.tensor,
+    first_chunk: tl.tensor,
     chunk_size: tl.tensor,
     BLOCK: tl.constexpr,
-) -> None:
-    """Give each group its first slot and its first chunk, and leave the histogram as zeros."""
-    faulty = tl.load(histogram_ptr + FAULTY, volatile=True)
-    slots_used = 0
-    chunks_used = 0
-    for start in range(0, groups, BLOCK):
+) -> tl.tensor:
+    """Give the groups their first slots and chunks, clear their counts, and count the chunks."""
+    slots_used, chunks_used = tl.cast(first_slot, tl.int32), tl.cast(first_chunk, tl.int32)
+    for start in range(begin, end, BLOCK):
         group = start + tl.arange(0, BLOCK)
         count_ptr = histogram_ptr + HEADER + group * COUNT_WORDS
-        size = tl.load(count_ptr, mask=group < groups, other=0, volatile=True)
+        size = tl.load(count_ptr, mask=group < end, other=0, volatile=True)
         pieces = tl.cdiv(size, chunk_size)
         group_ptr = groups_ptr + group * GROUP_WORDS
         tl.store(count_ptr, 0, mask=size > 0)
@@ -309,7 +380,4 @@ def _scan_histogram(
         tl.store(group_ptr + 2, chunks_used + tl.cumsum(pieces, 0) - pieces, mask=size > 0)
         slots_used += tl.sum(size)
         chunks_used += tl.sum(pieces)
-    tl.store(workspace_ptr + FAULTY, faulty)
-    tl.store(workspace_ptr + CHUNK_COUNT, tl.where(faulty == 0, chunks_used, 0))
-    tl.debug_barrier()
-    tl.store(histogram_ptr + tl.arange(0, HEADER), 0)
+    return chunks_used

@@ -9,6 +9,16 @@ from flatout.runtime.tuning import Setting
 CLEARED_BLOCK = 16_384
 UPDATE_BLOCK = 1024
 
+PREFIX_CHUNK = 64  # Look-ups that share a head.
+HEADS_CHUNK = 64  # Heads that share a load of the middle slice.
+LOOKUPS_PER_PREFIX = 3  # From here on, sharing heads pays.
+FEWEST_FOR_PREFIXES = (
+    65_536  # A smaller batch is bound by the host, and would pay for 3 more launches.
+)
+MOST_PREFIXES = 1 << 20
+TAIL_COLUMNS = 16
+TAIL_WARPS = 1
+
 _SMALLEST_DOT = 16
 _LARGEST_RANK_BLOCK = 32
 _WIDEST_TILE = 128
@@ -80,6 +90,29 @@ def side(shape: tuple[int, int, int, int, int], rows: int, *, mirrored: bool = F
         far_blocks=far_blocks,
         blocks=near_blocks * far_blocks * ceil_div(q1, block_q1),
     )
+
+
+@dataclass(frozen=True)
+class Tail:
+    """head[head_q, rank] · last[rank, q], padded to blocks, for `lookups` at a time."""
+
+    head_q: int
+    rank: int
+    q: int
+    block_head: int
+    block_rank: int
+    block_q: int
+    lookups: int
+
+
+def tail(shape: tuple[int, int, int, int, int]) -> Tail | None:
+    """`None` if a head is too large for one warp, or too cheap to be worth sharing."""
+    q0, r1, q1, r2, q2 = shape
+    block_head, block_rank = (max(next_power_of_2(size), _SMALLEST_DOT) for size in (q0 * q1, r2))
+    block_q = next_power_of_2(q2)
+    if block_head * block_rank > 1024 or block_q > TAIL_COLUMNS or min(r1, r2) < _SMALLEST_DOT:
+        return None
+    return Tail(q0 * q1, r2, q2, block_head, block_rank, block_q, TAIL_COLUMNS // block_q)
 
 
 def chunk_size(lookups: int, wanted_chunks: int) -> int:

@@ -30,14 +30,24 @@ def update_kernel(
     target1_ptr: tl.tensor,
     target2_ptr: tl.tensor,
     target3_ptr: tl.tensor,
-    state0_ptr: tl.tensor,
-    state1_ptr: tl.tensor,
-    state2_ptr: tl.tensor,
-    state3_ptr: tl.tensor,
+    squares0_ptr: tl.tensor,
+    squares1_ptr: tl.tensor,
+    squares2_ptr: tl.tensor,
+    squares3_ptr: tl.tensor,
+    mean0_ptr: tl.tensor,
+    mean1_ptr: tl.tensor,
+    mean2_ptr: tl.tensor,
+    mean3_ptr: tl.tensor,
+    totals0_ptr: tl.tensor,
+    totals1_ptr: tl.tensor,
+    totals2_ptr: tl.tensor,
+    totals3_ptr: tl.tensor,
     seed_ptr: tl.tensor,
     lr_ptr: tl.tensor,
     lr: tl.tensor,
     eps: tl.tensor,
+    first_share: tl.tensor,
+    second_share: tl.tensor,
     sizes: tl.tuple,
     starts: tl.tuple,
     COPIES: tl.constexpr,
@@ -69,13 +79,15 @@ def update_kernel(
                 index += within % LAST_RANK * LAST_Q + within // LAST_RANK - within
             _write(
                 (target0_ptr, target1_ptr, target2_ptr, target3_ptr)[core],
-                (state0_ptr, state1_ptr, state2_ptr, state3_ptr)[core],
+                (squares0_ptr, squares1_ptr, squares2_ptr, squares3_ptr)[core],
+                (mean0_ptr, mean1_ptr, mean2_ptr, mean3_ptr)[core],
+                (totals0_ptr, totals1_ptr, totals2_ptr, totals3_ptr)[core],
                 seed_ptr,
                 index,
                 inside if RULE is None else tl.where(is_sound, inside, False),
                 nan_if_faulty(status_ptr, gradient) if RULE is None else gradient,
                 learning_rate(lr_ptr, lr),
-                eps,
+                (eps, first_share, second_share),
                 RULE,
             )
         block -= blocks
@@ -90,21 +102,27 @@ def pending_fault_kernel(status_ptr: tl.tensor, log_ptr: tl.tensor) -> None:
 @triton.jit
 def _write(
     target_ptr: tl.tensor,
-    state_ptr: tl.tensor,
+    squares_ptr: tl.tensor,
+    mean_ptr: tl.tensor,
+    totals_ptr: tl.tensor,
     seed_ptr: tl.tensor,
     index: tl.tensor,
     inside: tl.tensor,
     gradient: tl.tensor,
     lr: tl.tensor,
-    eps: tl.tensor,
+    settings: tl.tuple,
     RULE: tl.constexpr,
 ) -> None:
     if target_ptr is not None:
         result = gradient
         if RULE == "adagrad":
-            squares = tl.load(state_ptr + index, mask=inside) + gradient * gradient
-            tl.store(state_ptr + index, squares, mask=inside)
-            result = adagrad_direction(gradient, squares, eps)
+            squares = tl.load(squares_ptr + index, mask=inside) + gradient * gradient
+            tl.store(squares_ptr + index, squares, mask=inside)
+            result = over_root(gradient, squares, settings[0])
+        elif RULE == "adam":
+            result = adam_direction(
+                squares_ptr + index, mean_ptr + index, totals_ptr, inside, gradient, settings
+            )
         if RULE is not None:
             result = tl.load(target_ptr + index, mask=inside).to(tl.float32) - lr * result
         store_rounded(target_ptr, index, result, inside, seed_ptr)
@@ -139,9 +157,53 @@ def learning_rate(lr_ptr: tl.tensor, lr: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def adagrad_direction(gradient: tl.tensor, squares: tl.tensor, eps: tl.tensor) -> tl.tensor:
+def over_root(values: tl.tensor, squares: tl.tensor, eps: tl.tensor) -> tl.tensor:
     divisor = tl.sqrt_rn(squares) + tl.cast(eps, tl.float32)
-    return gradient / tl.where(divisor == 0, 1.0, divisor)
+    return values / tl.where(divisor == 0, 1.0, divisor)
+
+
+@triton.jit
+def adam_direction(
+    squares_ptr: tl.tensor,
+    mean_ptr: tl.tensor,
+    totals_ptr: tl.tensor,
+    inside: tl.tensor,
+    gradient: tl.tensor,
+    settings: tl.tuple,
+) -> tl.tensor:
+    """Update the averages. `advance_totals` has run. `settings` are `eps` and the two shares."""
+    mean = tl.load(mean_ptr, mask=inside, other=0.0)
+    squares = tl.load(squares_ptr, mask=inside, other=0.0)
+    mean += tl.cast(settings[1], tl.float32) * (gradient - mean)
+    squares += tl.cast(settings[2], tl.float32) * (gradient * gradient - squares)
+    tl.debug_barrier()  # In a narrow tile, several threads hold each element.
+    tl.store(mean_ptr, mean, mask=inside)
+    tl.store(squares_ptr, squares, mask=inside)
+    return over_root(mean / tl.load(totals_ptr), squares / tl.load(totals_ptr + 1), settings[0])
+
+
+@triton.jit
+def advance_totals_kernel(
+    status_ptr: tl.tensor, totals_ptr: tl.tensor, first_share: tl.tensor, second_share: tl.tensor
+) -> None:
+    """Take Adam's 1 − β^t to the next step. Every program of the step reads them, so none can."""
+    index = tl.arange(0, 2)
+    share = tl.where(
+        index == 0, tl.cast(first_share, tl.float32), tl.cast(second_share, tl.float32)
+    )
+    totals = tl.load(totals_ptr + index)
+    tl.debug_barrier()
+    if tl.load(status_ptr + FAULTY) == 0:
+        tl.store(totals_ptr + index, totals + share * (1 - totals))
+
+
+def advance_totals(totals: Tensor, step: rules.Step) -> None:
+    _advance_totals_launch(totals.device).run((step.status, totals), *step.shares())
+
+
+@cached
+def _advance_totals_launch(_device: torch.device) -> Launch:
+    return Launch(advance_totals_kernel, num_warps=1)
 
 
 class UpdatePlan:
@@ -168,12 +230,19 @@ class UpdatePlan:
         step: rules.Step,
     ) -> None:
         """Update the cores that are not `None`."""
-        rule, _, eps, status, seed = step
+        rule, _, eps, status, seed, _ = step
         lr_in_memory, lr = step.rate()
-        targets = (*cores, *_ABSENT[len(cores) :], *state, *_ABSENT[len(state) :])
+        rest = _ABSENT[len(cores) :]
+        if rule == "adam":
+            for core, totals in zip(cores, state[2::3], strict=True):
+                if core is not None:
+                    advance_totals(totals, step)
+            targets = (*cores, *rest, *state[1::3], *rest, *state[::3], *rest, *state[2::3], *rest)
+        else:
+            targets = (*cores, *rest, *state, *_ABSENT[len(state) :], *_ABSENT, *_ABSENT)
         dtypes = [t if t is None else t.dtype for t in (*cores, *state, seed, lr_in_memory)]
         launch = _update_launch(self, rule, *dtypes)
-        launch.run((status, sums, *targets, seed, lr_in_memory), lr, eps)
+        launch.run((status, sums, *targets, seed, lr_in_memory), lr, eps, *step.shares())
 
     def gradients(
         self, sums: Tensor, status: Tensor, cores: Sequence[Tensor], dtype: torch.dtype

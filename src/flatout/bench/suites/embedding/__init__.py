@@ -10,6 +10,7 @@ from torch import Tensor
 
 from flatout.bench.case import Candidate, Case
 from flatout.bench.suites.embedding import candidates
+from flatout.bench.suites.embedding.click_tables import ClickTables
 from flatout.bench.suites.embedding.workload import Inputs, Workload
 
 _SMALL = Workload(bags=32, p_shapes=(20, 22, 25), ranks=(8, 8))
@@ -41,6 +42,12 @@ def cases(
         yield case(replace(workload, distribution="equal"), compiled=compiled)
         yield case(replace(workload, optimizer="adagrad"), compiled=compiled)
     yield case(replace(base, tables=4 if small else 26), compiled=compiled)
+    shrunk: Any = (
+        {"rows": (90_000, 300, 7), "width": 16, "pool": 512, "warming": 4} if small else {}
+    )
+    for samples in (32, 128) if small else (2048, 65_536):
+        for optimizer, exponent in (("adagrad", 1.05), ("sgd", 1.05), ("adagrad", 0)):
+            yield ClickTables(samples, optimizer, exponent, **shrunk).case(device, run_baseline)
 
 
 def step_case(

@@ -79,7 +79,7 @@ def table_loop(workload: Workload, inputs: Inputs) -> Step:
 def gather_and_bmm(workload: Workload, inputs: Inputs, *, compiled: bool) -> Step:
     cores = [nn.Parameter(core) for core in inputs.cores]
     pool = torch.compile(_pool, fullgraph=True, dynamic=False) if compiled else _pool
-    set_lr, update = _torch_optimizer(workload, cores)
+    set_lr, update = torch_optimizer(workload.optimizer, cores)
     batches = _batches(set_lr, inputs, lambda batch: batch)
 
     def step() -> Result:
@@ -99,7 +99,7 @@ def uncompressed(workload: Workload, inputs: Inputs) -> Step:
     first_rows = torch.arange(workload.tables, device=weight.device) * workload.rows
     ids = inputs.ids + first_rows[:, None, None].to(inputs.ids.dtype)
     gradient = inputs.gradient.view(-1, workload.width)
-    set_lr, update = _torch_optimizer(workload, [bag.weight])
+    set_lr, update = torch_optimizer(workload.optimizer, [bag.weight])
     batches = _batches(
         set_lr, inputs._replace(ids=ids), lambda batch: batch.transpose(0, 1).flatten(0, 1)
     )
@@ -151,7 +151,7 @@ def reference(workload: Workload, inputs: Inputs, *, with_cores: bool) -> Result
                 output.backward(inputs.gradient[bags])
             outputs.append(output.detach())
     if with_cores:
-        _torch_optimizer(workload, cores)[1]()
+        torch_optimizer(workload.optimizer, cores)[1]()
     return torch.cat(outputs), [[core] for core in cores if with_cores]
 
 
@@ -188,7 +188,9 @@ def _optimizer(
 ) -> tuple[Callable[[float], None], Callable[[], None]]:
     """How to set the learning rate, and what is left to do after backward."""
     if not workload.fused:
-        return _torch_optimizer(workload, [p for module in modules for p in module.parameters()])
+        return torch_optimizer(
+            workload.optimizer, [p for module in modules for p in module.parameters()]
+        )
 
     def set_lr(lr: float) -> None:
         for module in modules:
@@ -197,11 +199,11 @@ def _optimizer(
     return set_lr, lambda: None
 
 
-def _torch_optimizer(
-    workload: Workload, parameters: Sequence[Tensor]
+def torch_optimizer(
+    name: str, parameters: Sequence[Tensor]
 ) -> tuple[Callable[[float], None], Callable[[], None]]:
     optimizer: torch.optim.Optimizer
-    if workload.optimizer == "sgd":
+    if name == "sgd":
         optimizer = torch.optim.SGD(parameters, lr=CHECKED_LR)
     else:
         optimizer = torch.optim.Adagrad(parameters, lr=CHECKED_LR, eps=EPS)

@@ -16,6 +16,13 @@ DISTRIBUTIONS = ("shuffled", "unshuffled", "equal")
 _SHUFFLE = 2_147_483_647  # A prime, so multiplying by it permutes the ids of a table.
 
 
+def zipf_ids(rows: int, count: int, exponent: float = 1.05) -> Tensor:
+    """Draws from a power law that ends at `rows`, with the frequent ids scattered among them."""
+    rise = 1 - exponent
+    places = (1 + torch.rand(count, dtype=torch.float64) * ((rows + 1) ** rise - 1)) ** (1 / rise)
+    return torch.randperm(rows)[(places.long() - 1).clamp_max(rows - 1)]
+
+
 class Inputs(NamedTuple):
     """`cores` stack the tables. `ids` is [batches, tables, bags, ids a bag], as are `weights`."""
 
