@@ -1,5 +1,7 @@
 """The flags of `flatout bench embedding`."""
 
+import functools
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -41,6 +43,16 @@ def flags(
         float | None, typer.Option(help="The share of ids copied from the batch before.")
     ] = None,
     weighted: Annotated[bool, typer.Option("--weighted", help="Give each id a weight.")] = False,
+    quality: Annotated[
+        bool,
+        typer.Option("--quality", help="Time nothing. Train tables of each kind, and score them."),
+    ] = False,
+    corpus: Annotated[
+        Path | None,
+        typer.Option(
+            help="For --quality, add WordNet's folder, or a file of label<TAB>text lines."
+        ),
+    ] = None,
 ) -> dict[str, Any]:
     """Time training steps of tensor-train embedding tables.
 
@@ -63,7 +75,56 @@ def flags(
         "reuse": reuse,
         "weighted": weighted or None,
     }
-    return {name: value for name, value in given.items() if value is not None}
+    given = {name: value for name, value in given.items() if value is not None}
+    if quality and given != {"run_baseline": True}:
+        raise ValueError("--quality has workloads of its own, and takes no flag that shapes one")
+    if corpus is not None and not quality:
+        raise ValueError("--corpus needs --quality")
+    return {"instead": functools.partial(_compare_quality, corpus)} if quality else given
+
+
+def _compare_quality(
+    corpus: Path | None,
+    *,
+    quick: bool,
+    device: str | None,
+    csv: Path | None,
+    plot: Path | None,
+    seed: int,
+    force: bool,
+    **others: Any,
+) -> None:
+    import rich
+
+    from flatout.bench.machine import resolve_device
+    from flatout.bench.report import plots
+    from flatout.bench.suites.embedding import quality, tasks
+    from flatout.runtime.files import check_outputs, write_atomically
+
+    if any(
+        others[name] for name in ("json", "resume", "list_only", "filters", "details", "seconds")
+    ):
+        raise ValueError(
+            "--quality takes only --corpus, --quick, --device, --seed, --csv, --plot and --force"
+        )
+    if plot is not None:
+        plots.check_image_path(plot)
+    subject = "embedding quality"
+    outputs = [(csv, quality.recognise_csv), (plot, plots.recogniser(subject))]
+    check_outputs(outputs, inputs=[] if corpus is None else [corpus], force=force)
+    makers = [functools.partial(tasks.clicks, 50_000 if quick else 500_000)]
+    if corpus is not None:
+        texts = tasks.read_corpus(corpus)
+        makers.append(functools.partial(tasks.topics, corpus.name, texts, epochs=1 if quick else 3))
+    fewer: Any = {"shares": [0.01], "rates": [0.125]} if quick else {}
+    points = []
+    for make_task in makers:
+        points += (own := quality.measure(make_task, resolve_device(device), seed=seed, **fewer))
+        rich.print(quality.as_table(own))
+        if csv is not None:
+            write_atomically(csv, quality.as_csv(points))
+    if plot is not None:
+        plots.save(quality.as_figure(points), plot, subject)
 
 
 def _integers(flag: str, text: str | None) -> list[int] | None:
