@@ -11,7 +11,7 @@ import torch
 
 import flatout
 from flatout import ops, optim, padding
-from flatout.embedding import TTEmbeddingBag
+from flatout.embedding import EmbeddingBagCollection, EmbeddingBagConfig, TTEmbeddingBag
 from flatout.runtime.graphs import Replay
 from flatout.sparse_coding import fista
 
@@ -53,6 +53,14 @@ def embeddings():
     bag(ids, offsets).sum().backward()
     bag.populate_cache()
     bag(ids, offsets).sum().backward()
+    TTEmbeddingBag(1001, 24, 17)(ids.repeat(200), offsets).sum().backward()  # By prefix.
+    configs = [
+        EmbeddingBagConfig(1001, 24, "a", rank=2),
+        EmbeddingBagConfig(1001, 24, "b", rank="dense"),
+    ]
+    tables = EmbeddingBagCollection(configs, budget=100_000, fused_optimizer="adam")
+    for _ in range(2):
+        tables(ids, torch.tensor([5, 0, 195, 133])).values().sum().backward()
 
 
 def layout_aware_ops():

@@ -122,7 +122,7 @@ def test_an_id_is_checked_against_its_own_table(device, backend):
         ({"q_shapes": 16}, TypeError, "q_shapes is 16"),
         ({"mode": "median"}, ValueError, "mode is 'median'"),
         ({"padding_idx": 57}, ValueError, "padding_idx is 57"),
-        ({"fused_optimizer": "adam"}, ValueError, "fused_optimizer is 'adam'"),
+        ({"fused_optimizer": "lamb"}, ValueError, "fused_optimizer is 'lamb'"),
         ({"lr": float("nan")}, ValueError, "lr is nan"),
         ({"cache_size": 58}, ValueError, "cache_size is 58"),
         ({"dtype": torch.int8}, ValueError, "dtype is torch.int8"),
