@@ -295,3 +295,16 @@ def test_a_pretrained_table_with_a_fused_optimizer_trains(device):
     before = table.cores[0].detach().clone()
     table(torch.tensor([3], device=device)).sum().backward()
     assert not torch.equal(table.cores[0], before)
+
+
+def test_the_fused_adam_is_torchs_for_four_cores_of_which_one_is_frozen(device, backend):
+    plain = TTEmbeddingBag(57, 16, [3] * 3, device=device)
+    plain.cores[1].requires_grad_(False)
+    fused, optimizer = copy.deepcopy(plain), torch.optim.Adam(plain.parameters(), 0.01, eps=0.1)
+    fused.fused_optimizer, fused.eps = "adam", 0.1
+    for ids in torch.randint(57, (2, 2, 2), device=device):
+        for bag in (plain, fused):
+            bag(ids).sin().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_close(fused.cores, plain.cores)

@@ -159,6 +159,20 @@ def test_fused_steps_follow_their_rule(device, backend, rule):
     assert_close(list(tables.parameters()), list(twin.parameters()))
 
 
+def test_bfloat16_tables_step_with_a_scaled_loss_and_frozen_cores(device, backend):
+    tables = warmed(device).eval().bfloat16()
+    tables.stacks[0].cores.requires_grad_(False)
+    twin, bags = in_float64(tables), draw(tables, device)
+    scaler = torch.amp.GradScaler(device.type, init_scale=64)
+    tables.fused_optimizer, tables.lr, tables.grad_scaler = "sgd", 0.5, scaler
+    output, wanted = tables(*flat(bags)).values(), expected(twin, bags)
+    scaler.scale(output.sum()).backward()
+    wanted.sum().backward()
+    stepped = [x if x.grad is None else x - 0.5 * x.grad for x in twin.parameters()]
+    assert output.dtype == torch.bfloat16
+    assert_close([output, *tables.parameters()], [wanted, *stepped], 1e-2)
+
+
 def test_sparse_adam_steps_as_the_fused_adam(device):
     fused = warmed(device).eval()
     tables = copy.deepcopy(fused)

@@ -338,7 +338,7 @@ class Override(torch.autograd.Function):
 
 def step_rows(weight: Tensor, gradient: Tensor, state: Sequence[Tensor], step: Step) -> None:
     """A fused step on dense rows."""
-    mean, squares, totals = state if step.rule == "adam" else (None, *(state or [None]), None)
+    mean, squares, totals = state if step.rule == "adam" else (None, next(iter(state), None), None)
     lr_in_memory, lr = step.rate()
     if totals is not None:
         advance_totals(totals, step)
