@@ -13,7 +13,8 @@ INDEX_BYTES = 16  # A cached row's id and its slot.
 
 # Stored checkpoints depend on these.
 _RANKS = (64, 48, 32, 24, 16, 12, 8, 6, 4, 3, 2, 1)
-_TRAINS_SHARE = 0.1  # Of the bytes that dense tables leave. Frequent rows make better use of them.
+_TRAINS_SHARE = 0.25  # Of the bytes that dense tables leave. Frequent rows make better use of them.
+_HIGHEST_WITH_CACHE = 16  # The trains then serve only rare ids.
 _DEFAULT_SHARE = 0.01
 _LEAST_DEFAULT_BYTES = 1 << 20
 
@@ -147,7 +148,10 @@ def allot(
     free = [table for table in trains if ranks[table] is None]
     spare += sum(size(table, shapes[table]) for table in free)
     limit = spare * len(free) / max(len(trains), 1) * (_TRAINS_SHARE if cache else 1)
-    rank = next((r for r in _RANKS if sum(size(t, shape_at(t, r)) for t in free) <= limit), 1)
+    allowed_ranks = (r for r in _RANKS if r <= _HIGHEST_WITH_CACHE or not cache)
+    rank = next(
+        (r for r in allowed_ranks if sum(size(t, shape_at(t, r)) for t in free) <= limit), 1
+    )
     for table in free:
         shapes[table] = shape_at(table, rank)
         if dense[table] <= size(table, shapes[table]):

@@ -116,7 +116,7 @@ def _compare_quality(
     if corpus is not None:
         texts = tasks.read_corpus(corpus)
         makers.append(functools.partial(tasks.topics, corpus.name, texts, epochs=1 if quick else 3))
-    fewer: Any = {"shares": [0.01], "rates": [0.125]} if quick else {}
+    fewer: Any = {"shares": [0.01], "rates": [0.1]} if quick else {}
     points = []
     for make_task in makers:
         points += (own := quality.measure(make_task, resolve_device(device), seed=seed, **fewer))

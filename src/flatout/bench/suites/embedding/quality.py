@@ -24,7 +24,7 @@ from flatout.runtime.progress import progress
 
 KINDS = ("dense", "hashed", "quotient-remainder", "tensor train", "flatout")
 SHARES = (0.003, 0.01, 0.03)
-RATES = (0.05, 0.125, 0.3)
+RATES = (0.02, 0.05, 0.1, 0.25, 0.6)
 SEEDS = 3
 _COLUMNS = ("task", "metric", "table", "share", "bytes", "lr", "seed", "score")
 
