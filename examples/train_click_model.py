@@ -55,7 +55,7 @@ class ClickModel(nn.Module):
 
 def read_clicks(path: Path, rows: list[int], size: int) -> Iterator[Batch]:
     """Categories are hashed into their tables, so they need no dictionary."""
-    with (gzip.open if path.suffix == ".gz" else open)(path, "rt", errors="replace") as file:
+    with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
         samples = (parse(line, number, rows) for number, line in enumerate(file, 1) if line.strip())
         while batch := list(itertools.islice(samples, size)):
             labels, counts, ids = map(torch.tensor, zip(*batch, strict=True))

@@ -16,6 +16,15 @@ def test_the_area_under_the_curve_is_scikit_learns():
     assert tasks.area_under_curve(scores, labels) == pytest.approx(wanted)
 
 
+def test_a_corpus_is_read_as_windows_saves_it(tmp_path):
+    path = tmp_path / "texts"
+    path.write_bytes(("café \tthe menu\r\n\t\r\n" * 10).encode("utf-8-sig"))
+    assert [label for label, _ in tasks.read_corpus(path)] == ["café"] * 10
+    path.write_text("café\tthe menu\n" * 10, encoding="utf-16")
+    with pytest.raises(ValueError, match="not UTF-8"):
+        tasks.read_corpus(path)
+
+
 def test_every_kind_is_trained_within_its_budget_and_drawn(monkeypatch, tmp_path, capsys):
     pytest.importorskip("matplotlib")
     clicks, topics = tasks.clicks, tasks.topics

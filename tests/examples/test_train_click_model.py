@@ -29,8 +29,8 @@ def test_it_learns_from_a_file_with_missing_fields(main, tmp_path, capsys):
         categories = ["", "0a", ("68fd1e64", "ffffffff")[n % 2], *[f"{n % 7:08x}"] * 22, ""]
         return "\t".join([str(n % 2), "", "-1", *["3"] * 11, *categories])
 
-    text = "\n".join(map(line, range(3000)))
-    (tmp_path / "day.gz").write_bytes(gzip.compress(text.encode()))
+    text = "\r\n".join(map(line, range(3000)))
+    (tmp_path / "day.gz").write_bytes(gzip.compress(text.encode("utf-8-sig")))
     main([str(tmp_path / "day.gz"), *SMALL, f"--save={tmp_path / 'model.pt'}"])
     assert last_auc(capsys) == 1
     assert "tables.stacks.0.cache.weight" in torch.load(tmp_path / "model.pt", weights_only=True)

@@ -145,10 +145,11 @@ def _standardised(values: Tensor) -> Tensor:
 def read_corpus(path: Path) -> list[tuple[str, str]]:
     """Labels and texts: WordNet's glosses by lexicographer file, or `label<TAB>text` lines."""
     files = sorted(path.glob("data.*")) if path.is_dir() else [path]
-    pattern = r"^\d+ (\d+) .*? \| (.*)$" if path.is_dir() else r"^([^\t\n]*)\t(.*)$"
-    contents = (
-        read_bytes(file, size_limit=_LARGEST_FILE).decode(errors="replace") for file in files
-    )
+    pattern = r"^\d+ (\d+) .*? \| (.*)$" if path.is_dir() else r"^ *(\S[^\t\n]*?) *\t(.*)$"
+    try:
+        contents = [read_bytes(x, size_limit=_LARGEST_FILE).decode("utf-8-sig") for x in files]
+    except UnicodeDecodeError:
+        raise BadFileError(path, "is not UTF-8 text") from None
     texts = [pair for text in contents for pair in re.findall(pattern, text, re.MULTILINE)]
     if len(texts) < 10:
         raise BadFileError(path, f"holds {len(texts)} labelled texts; at least 10 are needed")
