@@ -218,6 +218,15 @@ def test_the_cache_follows_the_frequent_ids_and_changes_no_output(device, rule):
         assert cache.weight.grad[:4].max() < 20 * 24
 
 
+def test_batches_without_ids_leave_the_cache_empty(device, backend):
+    tables = collection(device, fused_optimizer="adagrad")
+    before, ids = tables.full_weight("users").detach(), torch.zeros(4, 2, device=device).long()
+    for batch in ([ids[:, :0]], [ids[0, :0], ids]):
+        tables(*batch).values().sum().backward()
+    assert len(tables.stacks[0].cache.contents()[0]) == 0
+    assert torch.equal(tables.full_weight("users"), before)
+
+
 def test_evaluating_counts_nothing(device):
     tables = collection(device)
     batch = flat(draw(tables, device))

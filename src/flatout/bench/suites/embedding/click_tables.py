@@ -128,15 +128,14 @@ class ClickTables:
         return step
 
     def _reference(self, parameters: list[Tensor], ids: Tensor, gradient: Tensor) -> Result:
-        tables, outputs, dense = self._collection(parameters).requires_grad_(False), [], []
-        for table, own in enumerate(gradient.split(self.width, 1)):
-            weight = tables.full_weight(str(table))
-            outputs.append(weight[ids[0, table]])
-            if table in _dense_tables(tables):
-                weight.grad = torch.zeros_like(weight).index_add_(0, ids[0, table], own)
-                torch_optimizer(self.optimizer, [weight])[1]()
-                dense.append(weight)
-        return torch.cat(outputs, 1), dense
+        """In float64 the look-up runs no kernel, and builds no large table."""
+        tables, dense = self._collection(parameters).requires_grad_(False), []
+        for table in _dense_tables(tables):
+            weight, own = tables.full_weight(str(table)), gradient.split(self.width, 1)[table]
+            weight.grad = torch.zeros_like(weight).index_add_(0, ids[0, table], own)
+            torch_optimizer(self.optimizer, [weight])[1]()
+            dense.append(weight)
+        return tables(ids[0]).values(), dense
 
     def _output_and_updates(self, result: Result, inputs: Sequence[Any]) -> list[Tensor]:
         tables = self._collection(inputs[0])
