@@ -17,7 +17,7 @@ def look_up(cores: Sequence[Tensor], batch: Batch, spec: Spec) -> Tensor | Unpoo
     """As `ops.look_up`. A bad id or offset becomes an index out of range, which torch refuses."""
     ids, per_table = batch.ids.flatten().long(), batch.bags_per_table(spec)
     bag, has_bad_offsets = bag_of_each_id(batch, spec, per_table * batch.tables.shape[0])
-    table = bag.clamp_min(0) // torch.sym_max(per_table, 1)
+    table = quotient(bag.clamp_min(0), per_table)
     entry = batch.tables.index_select(0, table)
     place, size, padding = entry[:, :SITE].unbind(1)
     own = (bag >= 0) & (place >= 0)
@@ -46,12 +46,17 @@ def look_up(cores: Sequence[Tensor], batch: Batch, spec: Spec) -> Tensor | Unpoo
     return reference.pool(unpooled, batch.weights, batch, spec)
 
 
+def quotient(values: Tensor, size: int) -> Tensor:
+    """`size` may be symbolic, or 0. Dynamo cannot trace `sym_max` of a plain int in torch 2.11."""
+    return values // values.new_full((), size).clamp_min(1)
+
+
 def bag_of_each_id(batch: Batch, spec: Spec, bags: int) -> tuple[Tensor, Tensor]:
     """Each id's bag, or -1 past the closing offset; and whether any offset is out of place."""
     count = batch.ids.numel()
     position = torch.arange(count, device=batch.ids.device)
     if batch.offsets is None:
-        bag = position // torch.sym_max(batch.ids.shape[1], 1)
+        bag = quotient(position, batch.ids.shape[1])
         return bag, position.new_zeros((), dtype=torch.bool)
     offsets = batch.offsets.long()
     steps = torch.cat([offsets, offsets.new_full((1,), count)]).diff()

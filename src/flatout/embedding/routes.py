@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from flatout.embedding.exported import bag_of_each_id
+from flatout.embedding.exported import bag_of_each_id, quotient
 from flatout.embedding.inputs import Batch, Spec
 
 # An entry of a route: the feature's place in the output, or -1; its table's rows; how many of them
@@ -51,7 +51,7 @@ def route(
     """
     ids, samples = batch.ids.flatten().long(), batch.bags_per_table(spec)
     bag = bag_of_each_id(batch, spec, samples * routes.shape[0])[0].clamp_min(0)
-    feature = bag // torch.sym_max(samples, 1)
+    feature = quotient(bag, samples)
     place, rows, leading, first_slot, first_key, is_mean = routes.index_select(0, feature).unbind(1)
     is_good = (place >= 0) & (ids >= 0) & (ids < rows)
     slots = (first_slot + ids).where(is_good & (ids < leading), -1)
