@@ -11,7 +11,7 @@ UPDATE_BLOCK = 1024
 
 PREFIX_CHUNK = 64  # Look-ups that share a head.
 HEADS_CHUNK = 64  # Heads that share a load of the middle slice.
-LOOKUPS_PER_PREFIX = 3  # From here on, sharing heads pays.
+LOOKUPS_PER_PREFIX = 4  # From here on, heads are shared. Chosen by instruction counts, not timed.
 FEWEST_FOR_PREFIXES = (
     65_536  # A smaller batch is bound by the host, and would pay for 3 more launches.
 )
