@@ -9,7 +9,7 @@ from torch import Tensor
 
 from flatout.runtime.device import is_capturing, synchronize
 from flatout.runtime.progress import progress
-from flatout.sparse_coding.codes import rows_of
+from flatout.sparse_coding.codes import SparseRows, rows_of
 from flatout.sparse_coding.problem import Solution, Solve
 
 _GPU_CHUNK_ELEMENTS = 1 << 26
@@ -66,16 +66,16 @@ def solve_to_sparse(
     show_progress: bool,
 ) -> Tensor:
     """As `solve_in_chunks`, but it returns the codes. Those of `solution` only give their shape."""
-    parts = []
+    codes = SparseRows(solution.codes)
     for rows, x_part, init_part in _chunks(x, init, device, chunk_rows, show_progress):
         part = _map(solution, operator.itemgetter(rows))
         on_device = _empty_on(device, part)
         solve(x_part, init_part, on_device)
-        parts.append(on_device.codes.to_sparse().to(x.device))
+        codes.append(rows.start, on_device.codes)
         for field, found in zip(part[1:], on_device[1:], strict=True):
             if field is not None and found is not None:
                 field.copy_(found)
-    return torch.cat(parts)
+    return codes.finish()
 
 
 def _chunks(
