@@ -18,6 +18,12 @@ def rows():
     return planted(54)[0].double()
 
 
+def large(**settings):
+    """It keeps no moments."""
+    with mock.patch.object(learning, "_MOST_ATOMS_WITH_MOMENTS", 0):
+        return DictionaryLearner(**SETTINGS, init=rows()[:30].T, **settings)
+
+
 def own_rows(x, rank, ranks):
     """Uneven parts, of which the first is empty."""
     return x.tensor_split([0, 11][: ranks - 1])[rank]
@@ -63,6 +69,7 @@ def learn_on_ranks(group, checkpoint):
         "partial_fit": learner().partial_fit(part).partial_fit(part),
         "init": started.fit(x),
         "resumed": resumed.fit(x, batch_size=18),
+        "large": large(process_group=group).partial_fit(part).partial_fit(part),
     }
     assert torch.equal(held, copy)
     states = {name: each.state_dict() for name, each in learners.items()}
@@ -77,6 +84,7 @@ def alone():
         "partial_fit": DictionaryLearner(**SETTINGS).partial_fit(x).partial_fit(x),
         "init": DictionaryLearner(**SETTINGS, init=x[:30].T).fit(x),
         "resumed": DictionaryLearner(**SETTINGS).fit(x, 2, batch_size=18),
+        "large": large().partial_fit(x).partial_fit(x),
     }
     return {name: learner.state_dict() for name, learner in learners.items()}
 
@@ -92,7 +100,7 @@ def job(request, groups):
     return [results[request.param] for results in groups[-request.param :]]
 
 
-@pytest.mark.parametrize("scenario", ["fit", "partial_fit", "init", "resumed"])
+@pytest.mark.parametrize("scenario", ["fit", "partial_fit", "init", "resumed", "large"])
 def test_the_ranks_stay_identical_and_match_one_process(job, alone, scenario):
     def numbers(state):
         return {name: value for name, value in state.items() if name != "format"}

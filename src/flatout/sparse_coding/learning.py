@@ -1,10 +1,11 @@
 """Mini-batch dictionary learning."""
 
-import itertools
+import functools
 import math
+import warnings
 import zlib
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy
 import torch
@@ -15,9 +16,15 @@ from flatout.runtime.checks import FLOATS, check_choice, check_integer, check_nu
 from flatout.runtime.collectives import Ranks
 from flatout.runtime.integers import ceil_div
 from flatout.runtime.precision import without_autocast, working_dtype
-from flatout.sparse_coding.api import fista
-from flatout.sparse_coding.problem import check_dictionary, check_rows, momenta
-from flatout.sparse_coding.reference import eigenvalue_bound
+from flatout.sparse_coding.api import ConvergenceWarning, fista
+from flatout.sparse_coding.atom_updates import (
+    SparseCodes,
+    State,
+    fit_to_batch,
+    fit_to_moments,
+    unit_columns,
+)
+from flatout.sparse_coding.problem import check_dictionary, check_rows
 
 
 class _Cursor(NamedTuple):
@@ -33,12 +40,12 @@ class _Cursor(NamedTuple):
 
 
 _FORMAT = "flatout.dictionary-learner"
-_VERSION = 1
+_VERSION = 2
 _SETTINGS = ("atoms", "lam", "positive", "l2", "iterations", "revive_after", "seed")
 _COUNTERS = ("steps", *_Cursor._fields)
-_TENSORS = ("dictionary", "code_moments", "data_moments", "idle_rows")
 
-_DICTIONARY_ITERATIONS = 10
+_MOST_ATOMS_WITH_MOMENTS = 4096  # A step with them costs the cube of this.
+_GAP = 1e-2  # To which a larger dictionary's batches are encoded.
 # Batch t gets weight 8 / (t + 7) in the averages, which forget the poor codes of the first ones.
 _FORGETTING = 8
 
@@ -49,6 +56,8 @@ class DictionaryLearner:
     This is the online method of Mairal, Bach, Ponce and Sapiro (2010): encode a batch, add it to
     running averages of aᵀa and xᵀa, and fit the dictionary to those. Here all atoms move at once,
     by accelerated projected gradient steps, where the paper sweeps them one by one.
+    Beyond 4,096 atoms, aᵀa would cost more than all the rest. Only its diagonal is then kept from
+    batch to batch, and the codes are sparse.
     The state is float64 if `init` or the first batch is, and otherwise float32.
 
     Args:
@@ -56,7 +65,8 @@ class DictionaryLearner:
         lam: The weight of ‖a‖₁ in the objective.
         positive: Keep the codes non-negative.
         l2: The weight of the elastic net's quadratic term.
-        iterations: FISTA iterations for each batch.
+        iterations: FISTA iterations for each batch. Beyond 4,096 atoms, a row stops sooner if
+            its gap is down to 1%.
         revive_after: An atom that this many rows in a row have not used is replaced by a badly
             reconstructed row's residual. The default is 20 rows for each atom.
         init: The first dictionary, `[d, atoms]`. By default it is drawn from the first rows.
@@ -65,11 +75,13 @@ class DictionaryLearner:
         process_group: Share the encoding among these ranks, which all keep the same dictionary.
             Each gives `fit` the same rows, and `partial_fit` its own part of the batch. All have
             the same settings, and start from the first rank's `init`. A step sums
-            atoms × (atoms + d) numbers over the ranks. With NCCL alone, a learner on the CPU sends
-            them through the current GPU.
+            atoms × (atoms + d) numbers over the ranks, or beyond 4,096 atoms, 5 × atoms × d. With
+            NCCL alone, a learner on the CPU sends them through the current GPU.
 
     Attributes:
         steps: How many batches have been learned from.
+        objective: The last batch's mean, from before the atoms were fitted to it. It is `None`
+            until this learner takes a step.
     """
 
     def __init__(
@@ -103,10 +115,11 @@ class DictionaryLearner:
         self.revive_after = int(revive_after)
         self.seed = int(seed)
         self.steps = 0
+        self.objective: float | None = None
         self._cursor = _Cursor()
         self._device = None if device is None else torch.device(device)
         self._ranks = Ranks(process_group)
-        self._state: dict[str, Tensor] = {}
+        self._state: State = {}
         if init is not None:
             check_dictionary(init)
             if init.shape[1] != atoms:
@@ -121,7 +134,14 @@ class DictionaryLearner:
         return self._state["dictionary"]
 
     def fit(
-        self, x: Tensor, epochs: int = 1, *, batch_size: int = 1024, progress: bool = True
+        self,
+        x: Tensor,
+        epochs: int = 1,
+        *,
+        batch_size: int = 1024,
+        progress: bool = True,
+        tol: float | None = None,
+        patience: int = 20,
     ) -> Self:
         """Go on learning, for `epochs` shuffled passes over `x`, which may be in host memory.
 
@@ -133,16 +153,24 @@ class DictionaryLearner:
             epochs: How many passes to add.
             batch_size: The most rows in a step, over all ranks. A pass is cut into equal batches.
             progress: On a terminal, show a bar.
+            tol: Stop early, once the mean `objective` of `patience` batches is not lower than that
+                of the `patience` before them by this share. Each call begins to count anew.
+            patience: See `tol`.
         """
         check_integer("epochs", epochs, at_least=1)
         check_integer("batch_size", batch_size, at_least=1)
-        rows = self._checked_rows(x, schedule=(int(epochs), int(batch_size)))
+        check_integer("patience", patience, at_least=1)
+        if tol is not None:
+            check_number("tol", tol, at_least=0)
+        stopping = None if tol is None else (float(tol), int(patience))
+        rows = self._checked_rows(x, schedule=(int(epochs), int(batch_size), stopping))
         if self._cursor.epoch_rows != len(rows):
             self._cursor = _Cursor(self._cursor.epoch, 0, len(rows))
         first, start, _ = self._cursor
         # Equal batches, so that a short last one does not weigh as much as the others.
         size = ceil_div(len(rows), ceil_div(len(rows), batch_size))
         total = epochs * len(rows) - start
+        objectives: list[float] = []
         with progress_bars.progress("Learning a dictionary", total, show=progress) as advance:
             for epoch in range(first, first + epochs):
                 order = torch.from_numpy(self._random(1, epoch).permutation(len(rows)))
@@ -150,6 +178,9 @@ class DictionaryLearner:
                     self._learn(self._own_part(rows), rows[self._own_part(indices)])
                     self._cursor = self._cursor.after(len(indices))
                     advance(len(indices))
+                    objectives.append(cast(float, self.objective))
+                    if stopping and _has_levelled_off(objectives, *stopping):
+                        return self
                 start = 0
         return self
 
@@ -187,8 +218,12 @@ class DictionaryLearner:
             check_tensor("dictionary", state.get("dictionary"), dtypes=FLOATS, ndim=2)
             first = loaded._moved(state["dictionary"])
             features, atoms = len(first), loaded.atoms
-            shapes = ((features, atoms), (atoms, atoms), (features, atoms), (atoms,))
-            for name, shape in zip(_TENSORS, shapes, strict=True):
+            shapes = {
+                "dictionary": (features, atoms),
+                **_summary_shapes(features, atoms, with_moments="curvature" not in state),
+                "idle_rows": (atoms,),
+            }
+            for name, shape in shapes.items():
                 check_tensor(name, state.get(name))
                 if state[name].shape != shape or not state[name].isfinite().all():
                     raise ValueError(f"{name} is damaged; it must be finite, with shape {shape}")
@@ -200,8 +235,8 @@ class DictionaryLearner:
         settings = {name: getattr(self, name) for name in _SETTINGS}
         return {**settings, "steps": self.steps, **self._cursor._asdict()}
 
-    def _checked_rows(self, x: Tensor, schedule: tuple[int, int] | None = None) -> Tensor:
-        """With `fit`'s `schedule` of epochs and batch size, all ranks must have the same rows."""
+    def _checked_rows(self, x: Tensor, schedule: tuple[Any, ...] | None = None) -> Tensor:
+        """With `fit`'s `schedule`, which is its settings, all ranks must have the same rows."""
         check_tensor("x", x, dtypes=FLOATS)
         if not x.ndim or not x.shape[-1]:
             raise ValueError(f"x has shape {tuple(x.shape)}; it must be [..., d]")
@@ -228,43 +263,51 @@ class DictionaryLearner:
             raise ValueError("x holds NaN or infinity; one such row would spoil every atom")
         if len(set(datas)) > 1:
             raise ValueError(
-                "the ranks differ in x, epochs or batch_size; fit needs the same on all, "
-                "and partial_fit takes each rank's own rows"
+                "the ranks differ in x, epochs, batch_size, tol or patience; fit needs the same "
+                "on all, and partial_fit takes each rank's own rows"
             )
         return rows
 
     def _learn(self, rows: Tensor, batch: Tensor) -> None:
         """Both are this rank's part. The first atoms are drawn from `rows`."""
-        state = self._state or self._first_state(self._draw_atoms(rows))
+        state, ranks = self._state or self._first_state(self._draw_atoms(rows)), self._ranks
         dictionary = state["dictionary"]
         if not self.steps:  # A copy, because the user may hold this rank's own.
-            dictionary = self._ranks.broadcast(dictionary.clone())
+            dictionary = ranks.broadcast(dictionary.clone())
+            state = state | {"dictionary": dictionary}
         batch = batch.to(dictionary)
+        weight = _FORGETTING / (self.steps + _FORGETTING)
         with without_autocast(dictionary.device):
-            codes = fista(
-                batch, dictionary, self.lam, self.iterations, None, self.positive, l2=self.l2,
-                progress=False,
-            ).codes  # fmt: skip
-            weight = _FORGETTING / (self.steps + _FORGETTING)
-            counts = torch.nn.functional.pad(codes.count_nonzero(0), (0, 1), value=len(batch))
-            uses, count = self._ranks.sum(counts).split([self.atoms, 1])
-            code_moments, data_moments = (
-                state[name].lerp(self._ranks.sum(left.T @ codes) / count, weight)
-                for name, left in (("code_moments", codes), ("data_moments", batch))
-            )
-            state = {
-                "dictionary": _fit_atoms(dictionary, code_moments, data_moments),
-                "code_moments": code_moments,
-                "data_moments": data_moments,
-                "idle_rows": torch.where(uses > 0, 0, state["idle_rows"] + count),
-            }
-            (dead,) = (state["idle_rows"] >= self.revive_after).nonzero(as_tuple=True)
+            if "curvature" in state:
+                sparse = SparseCodes(self._encode(batch, dictionary, _GAP, sparse=True))
+                values, uses = sparse.values, sparse.uses
+                residual = batch - sparse.times(dictionary.T.contiguous())
+                fit = functools.partial(fit_to_batch, state, residual, sparse)
+            else:
+                values = self._encode(batch, dictionary, None, sparse=False)
+                uses, residual = values.count_nonzero(0), batch - values @ dictionary.T
+                fit = functools.partial(fit_to_moments, state, batch, values)
+            counts = torch.nn.functional.pad(uses, (0, 1), value=len(batch))
+            uses, count = ranks.sum(counts).split([self.atoms, 1])
+            total = 0.5 * residual.square().sum() + self.lam * values.abs().sum()
+            objective = ranks.sum(total[None] + 0.5 * self.l2 * values.square().sum()) / count
+            idle_rows = torch.where(uses > 0, 0, state["idle_rows"] + count)
+            state = fit(weight, count, ranks) | {"idle_rows": idle_rows}
+            (dead,) = (idle_rows >= self.revive_after).nonzero(as_tuple=True)
             if len(dead):
-                worst = _longest_rows(batch - codes @ dictionary.T, len(dead))
-                candidates = self._ranks.stack(worst).flatten(0, 1)
+                candidates = ranks.stack(_longest_rows(residual, len(dead))).flatten(0, 1)
                 _revive(state, dead, _longest_rows(candidates, len(dead)))
-        self._state = state
+        self._state, self.objective = state, objective.item()
         self.steps += 1
+
+    def _encode(
+        self, batch: Tensor, dictionary: Tensor, tol: float | None, *, sparse: bool
+    ) -> Tensor:
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            return fista(
+                batch, dictionary, self.lam, self.iterations, tol, self.positive,
+                l2=self.l2, progress=False, sparse=sparse,
+            ).codes  # fmt: skip
 
     def _draw_atoms(self, rows: Tensor) -> Tensor:
         atoms = self._moved(rows.new_zeros(rows.shape[1], self.atoms))
@@ -275,14 +318,16 @@ class DictionaryLearner:
         atoms[:, torch.from_numpy(own)] = self._moved(rows[torch.from_numpy(picks[own])].T)
         return self._ranks.sum(atoms)
 
-    def _first_state(self, atoms: Tensor) -> dict[str, Tensor]:
-        drawn = self._random(2).standard_normal(tuple(atoms.shape))
-        narrow = atoms.dtype == torch.float32  # The device may have nothing wider.
-        noise = torch.from_numpy(drawn.astype(numpy.float32) if narrow else drawn).to(atoms)
+    def _first_state(self, atoms: Tensor) -> State:
+        noise = atoms
+        if not atoms.norm(dim=0).all():
+            drawn = self._random(2).standard_normal(tuple(atoms.shape))
+            narrow = atoms.dtype == torch.float32  # The device may have nothing wider.
+            noise = torch.from_numpy(drawn.astype(numpy.float32) if narrow else drawn).to(atoms)
+        shapes = _summary_shapes(*atoms.shape, with_moments=self.atoms <= _MOST_ATOMS_WITH_MOMENTS)
         return {
-            "dictionary": _unit_columns(atoms, fallback=noise / noise.norm(dim=0)),
-            "code_moments": atoms.new_zeros(self.atoms, self.atoms),
-            "data_moments": atoms.new_zeros(atoms.shape),
+            "dictionary": unit_columns(atoms, fallback=noise / noise.norm(dim=0)),
+            **{name: atoms.new_zeros(shape) for name, shape in shapes.items()},
             "idle_rows": atoms.new_zeros(self.atoms, dtype=torch.int64),
         }
 
@@ -304,22 +349,17 @@ class DictionaryLearner:
         return numpy.random.default_rng([self.seed, *purpose])
 
 
-def _fit_atoms(dictionary: Tensor, code_moments: Tensor, data_moments: Tensor) -> Tensor:
-    """Lower ½ tr(D · code_moments · Dᵀ) − tr(Dᵀ · data_moments) over unit-norm columns.
+def _summary_shapes(features: int, atoms: int, *, with_moments: bool) -> dict[str, tuple[int, ...]]:
+    """What is kept of the batches so far."""
+    if with_moments:
+        return {"code_moments": (atoms, atoms), "data_moments": (features, atoms)}
+    return {"curvature": (atoms,)}
 
-    Each atom's step is divided by its own energy, so that rare atoms learn as fast as common ones.
-    """
-    energy = code_moments.diagonal()
-    inverse_root = torch.where(energy > torch.finfo(energy.dtype).tiny ** 0.75, energy.rsqrt(), 0)
-    coupling = eigenvalue_bound(code_moments * inverse_root * inverse_root[:, None])
-    steps = inverse_root.square() / coupling.clamp_min(1)
-    pull, push = code_moments * steps, data_moments * steps
-    previous = dictionary
-    for momentum in itertools.islice(momenta(), _DICTIONARY_ITERATIONS):
-        point = torch.lerp(dictionary, previous, -momentum)
-        moved = torch.addmm(point + push, point, pull, alpha=-1)
-        previous, dictionary = dictionary, _unit_columns(moved, fallback=dictionary)
-    return dictionary
+
+def _has_levelled_off(objectives: list[float], tol: float, patience: int) -> bool:
+    if len(objectives) < 2 * patience:
+        return False
+    return sum(objectives[-patience:]) >= (1 - tol) * sum(objectives[-2 * patience : -patience])
 
 
 def _longest_rows(rows: Tensor, count: int) -> Tensor:
@@ -328,18 +368,14 @@ def _longest_rows(rows: Tensor, count: int) -> Tensor:
     return torch.nn.functional.pad(longest, (0, 0, 0, count - len(longest)))
 
 
-def _revive(state: dict[str, Tensor], dead: Tensor, residuals: Tensor) -> None:
+def _revive(state: State, dead: Tensor, residuals: Tensor) -> None:
     usable = residuals.norm(dim=1) > 0
     dead, residuals = dead[usable], residuals[usable]
     state["dictionary"][:, dead] = (residuals / residuals.norm(dim=1, keepdim=True)).T
-    state["code_moments"].index_fill_(0, dead, 0).index_fill_(1, dead, 0)
-    state["data_moments"].index_fill_(1, dead, 0)
-    state["idle_rows"].index_fill_(0, dead, 0)
-
-
-def _unit_columns(columns: Tensor, *, fallback: Tensor) -> Tensor:
-    norms = columns.norm(dim=0)
-    return torch.where(norms > 0, columns / norms, fallback)
+    for name in state.keys() - {"dictionary"}:
+        state[name].index_fill_(-1, dead, 0)
+    if "code_moments" in state:
+        state["code_moments"].index_fill_(0, dead, 0)
 
 
 def _digest(value: object) -> int:
@@ -349,9 +385,9 @@ def _digest(value: object) -> int:
 def _check_header(state: Mapping[str, Any]) -> None:
     if not isinstance(state, Mapping) or state.get("format") != _FORMAT:
         raise ValueError("state is not what DictionaryLearner.state_dict returns")
-    if state.get("version") != _VERSION:
+    if state.get("version") not in (1, _VERSION):
         raise ValueError(
-            f"state has version {state.get('version')!r}, and this Flatout reads {_VERSION}"
+            f"state has version {state.get('version')!r}, and this Flatout reads 1 and {_VERSION}"
         )
     if missing := [name for name in (*_SETTINGS, *_COUNTERS) if name not in state]:
         raise ValueError(f"state is damaged; it lacks {', '.join(missing)}")
