@@ -13,7 +13,7 @@ import flatout
 from flatout import ops, optim, padding
 from flatout.embedding import EmbeddingBagCollection, EmbeddingBagConfig, TTEmbeddingBag
 from flatout.runtime.graphs import Replay
-from flatout.sparse_coding import fista
+from flatout.sparse_coding import fista, omp
 
 
 def take_steps(make, shapes, **settings):
@@ -42,8 +42,10 @@ def sparse_coding():
         (130, 700, {"tol": 0.1}),
         (200, 130, {"precision": "highest"}),
         (30, 70, {"tol": 0.1}),
+        (130, 8300, {"tol": 0.1}),
     ]:
         fista(torch.randn(37, features), torch.randn(features, atoms), 10.0, 30, **settings)
+    omp(torch.randn(37, 130), torch.randn(130, 700), 9)
 
 
 def embeddings():

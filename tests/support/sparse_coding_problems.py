@@ -24,6 +24,19 @@ def planted(rows, device="cpu", features=16, atoms=24):
     return (codes @ dictionary.T).to(device), dictionary.to(device)
 
 
+def mixtures(rows, features, atoms, active, device, clusters=0):
+    """Noisy sums of `active` atoms, and the dictionary, whose atoms may lie in `clusters`."""
+    dictionary = torch.randn(features, atoms, device=device)
+    if clusters:
+        dictionary += torch.randn(features, clusters, device=device)[
+            :, torch.arange(atoms) % clusters
+        ]
+    dictionary /= dictionary.norm(dim=0)
+    chosen = dictionary.T[torch.randint(atoms, (rows, active), device=device)]
+    x = (chosen * (0.3 + torch.rand(rows, active, 1, device=device))).sum(1)
+    return x + 0.02 * torch.randn_like(x), dictionary
+
+
 def true_step(dictionary):
     return 1 / torch.linalg.matrix_norm(dictionary.cpu().double(), 2).item() ** 2
 

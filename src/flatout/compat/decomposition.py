@@ -25,7 +25,8 @@ from flatout.sparse_coding.estimators import (
     as_tensor,
     chosen_device,
 )
-from flatout.sparse_coding.pursuit import pursue, unit_atoms
+from flatout.sparse_coding.pursuit import pursue
+from flatout.sparse_coding.reference import unit_atoms
 
 # isort: split
 # Only now, since `estimators` says how to install it.

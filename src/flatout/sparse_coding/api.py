@@ -17,7 +17,7 @@ from flatout.runtime.checks import check_choice
 from flatout.runtime.device import is_capturing, stream_id
 from flatout.runtime.faults import raise_pending_fault
 from flatout.runtime.precision import without_autocast
-from flatout.sparse_coding import reference
+from flatout.sparse_coding import reference, working_sets
 from flatout.sparse_coding.chunks import choose_chunk_rows, solve_in_chunks, solve_to_sparse
 from flatout.sparse_coding.codes import reshaped, scaled
 from flatout.sparse_coding.gradients import ThroughSolution
@@ -28,6 +28,7 @@ from flatout.sparse_coding.problem import (
     Solution,
     Solve,
     check_dictionary,
+    check_dictionary_shape,
     check_row_penalties,
     check_rows,
     check_step,
@@ -62,7 +63,8 @@ class FistaResult:
         gap: `[...]`, the duality gap over the objective. No codes have an objective that is lower
             by more than this share. NaN for a row that is not finite.
         converged: `[...]`, whether `gap <= tol`.
-        iterations: `[...]`, int32: how many each row took. Gaps are measured every 24.
+        iterations: `[...]`, int32: how many each row took. Gaps are measured every 24. A round
+            on a working set, which takes one product with all atoms, counts as one.
     """
 
     codes: Tensor
@@ -92,6 +94,7 @@ def fista(
 
     Without `tol`, this is FISTA as Beck and Teboulle (2009) give it. With `tol` it is the greedy
     FISTA of Liang, Luo and Schönlieb: full momentum, dropped for a row whose last move went uphill.
+    From 2,048 atoms on, a row runs that on a working set of its likely atoms, while they fit.
     Tensors are float32, bfloat16, float16 or float64, in any layout. A row with NaN or infinity
     gets NaN codes, and changes no other row.
 
@@ -245,7 +248,7 @@ def _call(
     if isinstance(lam, Tensor) and lam.ndim > 1 and lam.shape[-1] == 1:
         # A row's codes grow with its x and its lam together, so all rows can share a lam of 1.
         if not is_compiling:
-            check_dictionary(dictionary)
+            check_dictionary_shape(dictionary)  # Its values are for `_solve` to read.
             check_rows(x, dictionary, init)
             check_row_penalties(lam, x)
         with torch.set_grad_enabled(differentiable and torch.is_grad_enabled()):
@@ -354,13 +357,18 @@ def _safe_step(matrix: Tensor, operands: Operands | None, needed: Tensor | None 
 def _choose_path(
     matrix: Tensor, operands: Operands | None, precision: Precision, problem: Problem, rows: int
 ) -> Solve:
-    solve: Solve
-    if operands is None:
-        solve = functools.partial(reference.solve, matrix, problem)
-    else:
+    def dense_solver(problem: Problem, rows: int) -> Solve:
+        if operands is None:
+            return functools.partial(reference.solve, matrix, problem)
         from flatout.sparse_coding import solvers
 
-        solve = solvers.choose(operands, precision, problem, rows)
+        return solvers.choose(operands, precision, problem, rows)
+
+    solve: Solve
+    if take_round := working_sets.choose(matrix, problem, with_kernels=operands is not None):
+        solve = functools.partial(working_sets.solve, take_round, dense_solver, problem)
+    else:
+        solve = dense_solver(problem, rows)
 
     def solve_chunk(x: Tensor, init: Tensor | None, solution: Solution) -> None:
         if init is not None:

@@ -97,12 +97,16 @@ def empty_solution(
     return Solution(codes, codes.new_empty(leading), codes.new_empty(leading, dtype=torch.int32))
 
 
-def check_dictionary(dictionary: Tensor) -> None:
+def check_dictionary_shape(dictionary: Tensor) -> None:
     check_tensor("dictionary", dictionary, dtypes=FLOATS, ndim=2)
     if not dictionary.numel():
         raise ValueError(
             f"dictionary has shape {tuple(dictionary.shape)}; it needs a feature and an atom"
         )
+
+
+def check_dictionary(dictionary: Tensor) -> None:
+    check_dictionary_shape(dictionary)
     if not _holds(dictionary, torch.isfinite, _finite_dictionaries):
         raise ValueError("dictionary holds NaN or infinity; it must be finite")
 

@@ -29,16 +29,19 @@ def solve(
 
 
 def relative_gap(dictionary: Tensor, problem: Problem, x: Tensor, codes: Tensor) -> Tensor:
-    """Each row's duality gap over its objective.
+    """Each row's duality gap over its objective."""
+    residual = torch.addmm(x, codes, dictionary.T, alpha=-1)
+    return gap_of(problem, codes, residual @ dictionary, residual.square().sum(1))
+
+
+def gap_of(problem: Problem, codes: Tensor, correlation: Tensor, misfit: Tensor) -> Tensor:
+    """The relative gap, from the residual's `correlation` with the atoms and its squared norm.
 
     The dual point is the residual, shrunk until it is feasible. The elastic net is a lasso on data
     with √l2 · I appended; it also has a dual with no constraint, and the smaller gap counts. Both
     are arranged so that no terms of the size of ‖x‖² cancel.
     """
     lam, l2 = problem.lam, problem.l2
-    residual = torch.addmm(x, codes, dictionary.T, alpha=-1)
-    correlation = residual @ dictionary
-    misfit = residual.square().sum(1)
     penalty = (lam * codes.abs()).sum(1)
     ridge = l2 * codes.square().sum(1)
     explained = (codes * correlation).sum(1)
@@ -57,7 +60,11 @@ def relative_gap(dictionary: Tensor, problem: Problem, x: Tensor, codes: Tensor)
 
 def _proximal_step(dictionary: Tensor, problem: Problem, x: Tensor, point: Tensor) -> Tensor:
     residual = torch.addmm(x, point, dictionary.T, alpha=-1).mul_(problem.step)
-    moved = (residual @ dictionary).add_(point)
+    return shrink_(problem, (residual @ dictionary).add_(point))
+
+
+def shrink_(problem: Problem, moved: Tensor) -> Tensor:
+    """The proximal map of both penalties, in place."""
     threshold = problem.step * problem.lam
     if problem.positive:
         moved.sub_(threshold).clamp_min_(0)
@@ -98,7 +105,7 @@ def safe_step(dictionary: Tensor) -> Tensor:
     largest = torch.linalg.vector_norm(dictionary, torch.inf)
     with without_autocast(dictionary.device):
         bound = eigenvalue_bound(_smaller_gram(dictionary / largest))
-    return torch.where(largest > 0, 1 / (bound * largest * largest), 1)
+    return torch.where(largest == 0, 1, 1 / (bound * largest * largest))
 
 
 def eigenvalue_bound(matrix: Tensor) -> Tensor:
@@ -130,3 +137,11 @@ def exact_step(dictionary: Tensor) -> float:
 def _smaller_gram(matrix: Tensor) -> Tensor:
     rows, columns = matrix.shape
     return matrix @ matrix.T if rows <= columns else matrix.T @ matrix
+
+
+def unit_atoms(atoms: Tensor) -> tuple[Tensor, Tensor]:
+    """Rows at unit norm, and what they were divided by, which is 1 for a row of zeros."""
+    largest = atoms.abs().amax(1)
+    lengths = (atoms / largest[:, None]).norm(dim=1) * largest  # Squares may overflow or vanish.
+    lengths = lengths.where(largest != 0, 1)
+    return (atoms / lengths[:, None]).contiguous(), lengths

@@ -52,7 +52,7 @@ def test_ahead_of_time_the_step_size_uses_tensor_cores(compile_ahead):
 
 
 def test_ahead_of_time_the_certificate_compiles(compile_ahead):
-    tiled = {kernel.name for kernel in compile_ahead(solve, 768, 3072, {"tol": 1e-3})}
+    tiled = {kernel.name for kernel in compile_ahead(solve, 768, 1536, {"tol": 1e-3})}
     assert {"certify_kernel", "restart_kernel", "accurate_product_kernel"} <= tiled
     (on_chip,) = products(compile_ahead(solve, 64, 128, {"tol": 1e-3}))  # The README's call.
     assert on_chip.uses_tensor_cores

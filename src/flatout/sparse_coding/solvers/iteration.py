@@ -159,7 +159,7 @@ def _bind_residual(
     tiles = residual_tiles(mode, state.residual.device)
     span = round_up(ceil_div(atoms, _count_spans(operands.layout, rows, facts)), tiles.depth)
     spans = ceil_div(atoms, span)
-    multiply = shared_launch(residual_kernel, **_tile_options(tiles), **_overlap(facts))
+    multiply = shared_launch(residual_kernel, **tile_options(tiles), **_overlap(facts))
     add = shared_launch(
         sum_spans_kernel, MOST_SPANS=_MOST_SPANS, BLOCK=_SUM_BLOCK, **_overlap(facts)
     )
@@ -186,7 +186,7 @@ def _bind_step(
     layout = operands.layout
     tiles = step_tiles(layout, mode, state.residual.device)
     launch = shared_launch(
-        step_kernel, POSITIVE=mode.positive, **_tile_options(tiles), **_overlap(facts)
+        step_kernel, POSITIVE=mode.positive, **tile_options(tiles), **_overlap(facts)
     )
     grid = (layout.padded_atoms // tiles.columns, rows // tiles.rows)
     tile = tiles.rows, tiles.columns
@@ -226,7 +226,7 @@ def _bind_restart(state: State, rows: int, facts: DeviceFacts) -> BoundLaunch:
     return lambda *_: launch(overshoot, momentum, overshoot.shape[1], grid=(rows // 16,))
 
 
-def _tile_options(tiles: Tiles) -> dict[str, int]:
+def tile_options(tiles: Tiles) -> dict[str, int]:
     return {
         "ROWS": tiles.rows,
         "COLUMNS": tiles.columns,
@@ -263,7 +263,7 @@ def _load_right(
 
 
 @triton.jit
-def _product(
+def product(
     left_high: tl.tensor_descriptor,
     left_low: tl.tensor_descriptor,
     right_high: tl.tensor_descriptor,
@@ -356,7 +356,7 @@ def residual_kernel(
     column, row, part = tl.program_id(0) * COLUMNS, tl.program_id(1) * ROWS, tl.program_id(2)
     _follow_previous_kernel(OVERLAP)
     start, stop = part * span, tl.minimum((part + 1) * span, atoms)
-    change = _product(
+    change = product(
         velocity_high, velocity_low, dictionary_high, dictionary_low,
         row, column, start, stop, ROWS, COLUMNS, DEPTH, TRANSPOSE=True,
     )  # fmt: skip
@@ -455,7 +455,7 @@ def step_kernel(
     if load_early:
         old, velocity = _load_state(codes, velocity_high, velocity_low, row, column)
     _follow_previous_kernel(OVERLAP)
-    descent = inverse_gain * _product(
+    descent = inverse_gain * product(
         left_high, left_low, right_high, right_low,
         row, column, 0, depth, ROWS, COLUMNS, DEPTH, TRANSPOSE=False,
     )  # fmt: skip
