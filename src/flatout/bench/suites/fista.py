@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from flatout.bench.case import Candidate, Case, Work
+from flatout.bench.suites import dictionaries
 from flatout.runtime.cache import cached
 from flatout.runtime.checks import check_integer, check_number
 from flatout.runtime.device import is_capturing
@@ -24,7 +25,6 @@ _ATOM_COUNTS = (768, 1024, 1536, 2048, 2304, 3072)
 _HIGH_TOLERANCE = 1.5e-3
 _HIGHEST_TOLERANCE = 2e-5
 _PEER_SLACK = 3  # Peers need only be right in their own precision, not meet our bounds.
-_GAP_SLACK = 1.05  # For the rounding of a gap that was measured in float32.
 _MOST_PLAIN_ITERATIONS = 1 << 15
 
 Step = Callable[[Tensor, Tensor, Tensor, Tensor, Any, Any, bool], tuple[Tensor, Tensor]]
@@ -53,6 +53,7 @@ class Workload(NamedTuple):
 
 _SMALL = Workload(32, 48, 192)
 _PATCHES = Workload(250_000, 64, 256, unit_atoms=True)
+_LARGE = (Workload(8192, 768, 16_384), Workload(8192, 2048, 65_536))
 
 
 def headline(device: torch.device, *, small: bool, quick: bool) -> Iterator[Case]:
@@ -113,6 +114,11 @@ def cases(
     yield _gap_case(
         patches._replace(rows=32 if small else 512), gap, device, with_scikit_learn=True
     )
+    for large in () if small else _LARGE:
+        pair = ("flatout", "compiled fp16 graph")
+        yield fixed_case(f"fista large/{large}", large, device, only=pair)
+    yield from dictionaries.large_cases(device, _plain_encoding, small=small)
+    yield from dictionaries.drop_in_cases()
 
 
 def fixed_case(
@@ -140,7 +146,10 @@ def fixed_case(
         ),
         "torch loop": Candidate(loop(_step), tolerance=fp32),
         "compiled graph": Candidate(
-            functools.partial(_compiled_graph, workload), setup=True, tolerance=tf32
+            functools.partial(_compiled_graph, _step, workload), setup=True, tolerance=tf32
+        ),
+        "compiled fp16 graph": Candidate(
+            functools.partial(_compiled_graph, _half_step, workload), setup=True, tolerance=tf32
         ),
     }
     if hasattr(torch.jit, "script"):  # torch 2.16 has dropped it.
@@ -187,7 +196,7 @@ def _gap_case(
         x, dictionary, step = inputs
         problem = Problem(_LAM, 0.0, step, workload.positive, 0, gap)
         gaps = relative_gap(dictionary.double(), problem, x.double(), codes.to(x.device).double())
-        return (gaps <= _GAP_SLACK * gap).int()
+        return (gaps <= dictionaries.GAP_SLACK * gap).int()
 
     def plain(*inputs: Any) -> Work:
         """Told beforehand how many iterations it needs, so that it pays for no checks."""
@@ -260,6 +269,18 @@ def _step(
     return new, new + momentum * (new - codes)
 
 
+def _half_step(x: Tensor, dictionary: Tensor, *state: Any) -> tuple[Tensor, Tensor]:
+    """The products take fp16, and the codes stay in float32."""
+    with torch.autocast(x.device.type, torch.float16):
+        return _step(x, dictionary, *state)
+
+
+def _plain_encoding(x: Tensor, dictionary: Tensor, lam: float, step: float) -> Tensor:
+    scale = lam / _LAM  # Codes grow with x and lam together.
+    workload = Workload(len(x), len(dictionary), dictionary.shape[1], positive=False)
+    return scale * _loop(_step, workload, x / scale, dictionary, step)
+
+
 def _loop(
     take_step: Step, workload: Workload, x: Tensor, dictionary: Tensor, step: float
 ) -> Tensor:
@@ -278,18 +299,17 @@ def _momentum_tensors(count: int, dtype: torch.dtype, device: torch.device) -> l
     return [torch.full((), weight, dtype=dtype, device=device) for weight in weights]
 
 
-def _compiled_graph(workload: Workload, x: Tensor, dictionary: Tensor, step: float) -> Work:
+def _compiled_graph(
+    take_step: Step, workload: Workload, x: Tensor, dictionary: Tensor, step: float
+) -> Work:
     torch.compiler.reset()  # Or a sweep's earlier shapes would count towards the recompile limit.
-    compiled = torch.compile(_step, fullgraph=True, dynamic=False)
+    compiled = torch.compile(take_step, fullgraph=True, dynamic=False)
     latest: dict[str, Tensor] = {}
 
     def solve() -> Tensor:
-        previous = torch.get_float32_matmul_precision()
-        torch.set_float32_matmul_precision("high")
-        try:
-            return _loop(compiled, workload, x, dictionary, step)
-        finally:
-            torch.set_float32_matmul_precision(previous)
+        operand = dictionary.half() if take_step is _half_step else dictionary
+        with dictionaries.matmul_precision("high"):
+            return _loop(compiled, workload, x, operand, step)
 
     replay = Replay(lambda: latest.update(codes=solve()), x.device)
 

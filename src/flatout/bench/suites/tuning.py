@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from flatout.bench.case import Candidate, Case, Work, candidates_of
-from flatout.bench.suites import embedding, fista, layers, ops, padding
+from flatout.bench.suites import dictionaries, embedding, fista, layers, ops, padding
 from flatout.bench.suites.embedding.workload import Workload
 from flatout.bench.suites.optimizer.elementwise import step_case
 from flatout.bench.suites.optimizer.matrix import orthogonalize_case
@@ -31,7 +31,7 @@ from flatout.runtime import tuning
 from flatout.runtime.backend import FAMILIES, Family, backend, use_kernel
 from flatout.runtime.checks import check_choice
 from flatout.runtime.device import device_facts
-from flatout.sparse_coding.solvers import iteration, resident
+from flatout.sparse_coding.solvers import iteration, resident, screening
 
 REFERENCE = "reference"
 FP32, BF16 = torch.float32, torch.bfloat16
@@ -155,6 +155,8 @@ def _sparse_coding(device: torch.device, small: bool) -> Iterator[Sweep]:
     # Split operands need the most shared memory, so a choice that runs here runs in every mode.
     yield Sweep(iteration.GRAM_STEP, case(square, "flatout highest"))
     yield Sweep(resident.PIPELINE_STAGES, case(wide, "flatout"))
+    mixtures = dictionaries.Mixtures(2, 64, 256, 2) if small else dictionaries.Mixtures(active=8)
+    yield Sweep(screening.COSINES, dictionaries.omp_case(mixtures, device))
 
 
 def _embeddings(device: torch.device, small: bool) -> Iterator[Sweep]:

@@ -19,7 +19,7 @@ def flags(
     gap: Annotated[float, typer.Option(help="The relative duality gap to time.")] = 1e-4,
     signed: Annotated[bool, typer.Option("--signed", help="Allow negative codes.")] = False,
 ) -> dict[str, Any]:
-    """Sparse coding: sweeps of iterations, atoms and rows, patches, and the time to a gap."""
+    """Sparse coding: sweeps, patches, the time to a gap, large dictionaries, OMP and learning."""
     return {
         "rows": rows,
         "features": features,
