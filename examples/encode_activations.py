@@ -1,13 +1,16 @@
 """Learn a sparse dictionary for GPT-2's activations, and encode text that it has not seen.
 
-The text is a file that you name, or by default the help topics that ship with Python. The model
-comes from the Hugging Face hub, or from a folder.
+It prints the reconstruction error against the number of active atoms, for the lasso and for OMP.
+The text is a file that you name, or by default the help topics that ship with Python.
+The model comes from the Hugging Face hub, or from a folder.
 
     python examples/encode_activations.py --model openai-community/gpt2 --layer 6
 """
 
 import argparse
+import functools
 import time
+from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -15,7 +18,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModel, AutoTokenizer
 
-from flatout.sparse_coding import DictionaryLearner, fista
+from flatout.sparse_coding import DictionaryLearner, FistaResult, OmpResult, fista, omp
 
 CONTEXT = 128
 
@@ -41,6 +44,18 @@ def read_activations(
     return torch.cat(states)[:, 1:].flatten(0, 1).float(), tokens
 
 
+def report(
+    name: str, encode: Callable[[], FistaResult | OmpResult], x: Tensor, dictionary: Tensor
+) -> None:
+    if x.is_cuda:
+        encode()  # The first call compiles kernels.
+    start = time.perf_counter()
+    codes = encode().codes  # Sparse codes have waited for the device.
+    speed = len(x) / (time.perf_counter() - start)
+    error = (x - codes @ dictionary.T).square().sum() / x.square().sum()
+    print(f"  {name:18} {len(codes.values()) / len(x):12.1f} {error:7.1%} {speed:14,.0f}")
+
+
 def main(arguments: list[str] | None = None) -> None:
     on_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
@@ -48,7 +63,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--text", type=Path)
     parser.add_argument("--layer", type=int, default=6)
     parser.add_argument("--tokens", type=int, default=65_536 if on_gpu else 4096)
-    parser.add_argument("--atoms", type=int, default=3072 if on_gpu else 512)
+    parser.add_argument("--atoms", type=int, default=8192 if on_gpu else 512)
     parser.add_argument("--lam", type=float, default=0.05)
     parser.add_argument("--epochs", type=int, default=3)
     options = parser.parse_args(arguments)
@@ -62,17 +77,22 @@ def main(arguments: list[str] | None = None) -> None:
 
     start = time.perf_counter()
     learner = DictionaryLearner(options.atoms, options.lam, positive=True)
-    dictionary = learner.fit(training, options.epochs).dictionary
-    learned = time.perf_counter()
-    result = fista(unseen, dictionary, options.lam, tol=1e-4, positive=True)
-    codes = result.codes
-    explained = 1 - (unseen - codes @ dictionary.T).square().sum(1).mean().item()
-    encoded = time.perf_counter()
-    active = codes.count_nonzero().item() / len(codes)
-    print(f"Learned {options.atoms} atoms from {split} tokens in {learned - start:.1f} s.")
-    print(f"Encoded {len(unseen)} unseen tokens in {encoded - learned:.2f} s:")
-    print(f"  {result.converged.sum()} converged, within {result.iterations.max()} iterations")
-    print(f"  {explained:.0%} of the variance is explained, by {active:.1f} atoms a token")
+    dictionary = learner.fit(training, options.epochs, tol=1e-3).dictionary
+    print(
+        f"Learned {options.atoms} atoms from {split} tokens in {time.perf_counter() - start:.1f} s."
+    )
+
+    print(f"Encoding {len(unseen)} unseen tokens:")
+    print(f"  {'method':18} {'active atoms':>12} {'error':>7} {'rows a second':>14}")
+    lasso = functools.partial(fista, unseen, dictionary, tol=1e-3, positive=True, sparse=True)
+    for lam in (4 * options.lam, 2 * options.lam, options.lam, options.lam / 2):
+        report(f"lasso, lam {lam:g}", functools.partial(lasso, lam), unseen, dictionary)
+    for count in (count for count in (4, 8, 16, 32, 64) if count <= options.atoms):
+        pursuit = functools.partial(omp, unseen, dictionary, count, sparse=True)
+        report(f"OMP, {count} atoms", pursuit, unseen, dictionary)
+    print("The error is the share of the squared norm that is left. The lasso shrinks its codes.")
+
+    codes = lasso(options.lam).codes.to_dense()
     print("The strongest atoms, and where they fire:")
     for atom in codes.square().sum(0).topk(min(8, options.atoms)).indices.tolist():
         rows = codes[:, atom].topk(3).indices.tolist()

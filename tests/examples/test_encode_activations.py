@@ -17,8 +17,12 @@ def test_it_encodes_unseen_tokens_sparsely(capsys):
     flags = f"--model {MODEL} --layer 3 --tokens 512 --atoms 96"
     runpy.run_path(str(EXAMPLE))["main"](flags.split())
     output = capsys.readouterr().out
-    assert "Encoded 64 unseen tokens" in output
-    assert " 64 converged" in output
-    explained, active = re.search(r"(\d+)% of the variance .* by ([\d.]+) atoms", output).groups()
-    assert int(explained) > 25
-    assert 2 < float(active) < 48
+    assert "Encoding 64 unseen tokens" in output
+    for method, count in (("lasso", 4), ("OMP", 5)):
+        rows = re.findall(rf"  {method}, .* ([\d.]+) +([\d.]+)% +[\d,]+\n", output)
+        active, errors = ([float(value) for value in column] for column in zip(*rows, strict=True))
+        assert len(rows) == count
+        assert active == sorted(set(active))
+        assert errors == sorted(set(errors), reverse=True)
+        assert errors[-1] < 75
+    assert active == [4, 8, 16, 32, 64]
