@@ -132,7 +132,7 @@ def test_a_programs_own_errors_and_compiling_are_untouched(graphs):
 @pytest.mark.gpu
 def test_inductor_gives_the_same_gradients(device):
     model, x = Model().to(device), torch.randn(8, 4, device=device)
-    with flatout.accelerate(compile=True, quiet=True) as account:
+    with compiling() as account:
         ours = torch.autograd.grad(model(x), list(model.parameters()))
     torch.testing.assert_close(ours, torch.autograd.grad(model(x), list(model.parameters())))
     assert account.replaced["compile", "Block"] == 3

@@ -76,7 +76,7 @@ def test_another_file_is_not_replaced(tmp_path):
 def test_a_step_that_is_bound_by_the_host(device):
     model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(9))).to(device)
     optimizer, x = torch.optim.Adam(model.parameters()), torch.ones(4, device=device)
-    with flatout.accelerate(profile=True, quiet=True) as account:
+    with flatout.accelerate(only="optimizer", profile=True, quiet=True) as account:
         for _ in range(170):
             model(x).sum().backward()
             optimizer.step()
