@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from flatout.acceleration.account import Account
@@ -34,7 +33,7 @@ def _replacing() -> Iterator[None]:
         error_if_nonfinite: bool = False,
         foreach: bool | None = None,
     ) -> Tensor:
-        if not torch.compiler.is_compiling() and (users := _replacement.users):
+        if not private.is_under_dynamo() and (users := _replacement.users):
             params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
             settings = (float(max_norm), float(norm_type), error_if_nonfinite)
             if params:  # Otherwise torch has a warning to give.

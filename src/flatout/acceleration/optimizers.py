@@ -24,7 +24,7 @@ from flatout.acceleration.sharing import SharedChange
 from flatout.acceleration.verifying import Verifier
 from flatout.runtime.backend import current_backend
 from flatout.runtime.native import what_triton_lacks
-from flatout.runtime.private import GROUP_LISTER
+from flatout.runtime.private import GROUP_LISTER, is_under_dynamo
 
 if TYPE_CHECKING:
     from flatout.acceleration.shadow import Shadow
@@ -58,7 +58,7 @@ def _replacing() -> Iterator[None]:
 
 
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
-    if torch.compiler.is_compiling() or isinstance(vars(optimizer).get(GROUP_LISTER), _Takeover):
+    if is_under_dynamo() or isinstance(vars(optimizer).get(GROUP_LISTER), _Takeover):
         return
     if optimizer not in _takeovers:
         _takeovers[optimizer] = _takeover_for(optimizer)
@@ -109,8 +109,9 @@ class _Takeover:
 
     def __call__(self, group: dict[str, Any], *lists: Any) -> Any:
         optimizer = self._optimizer()
+        users = () if is_under_dynamo() else _replacement.users
         # Any other caller, such as Dynamo or a subclass's own step, wants the lists.
-        if sys._getframe(1).f_code is self._step_code and (users := _replacement.users):  # noqa: SLF001
+        if users and sys._getframe(1).f_code is self._step_code:  # noqa: SLF001
             if group is optimizer.param_groups[0]:
                 self._has_stepped = self._step(optimizer, *users[-1])
             if self._has_stepped:

@@ -65,7 +65,7 @@ class Profiler:
             self._report()
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if torch.compiler.is_compiling():
+        if private.is_under_dynamo():
             return
         self._adviser.see_optimizer(optimizer)
         if not self._trains or (self._clock() is None and not self._seconds):

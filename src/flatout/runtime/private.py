@@ -398,6 +398,12 @@ call_with_hooks = _find("torch.nn:Module._call_impl")
 MODULE_CALL = "_compiled_call_impl"
 # An optimizer's `step` has this method list a group's tensors, and then updates what is listed.
 GROUP_LISTER = "_init_group"
+_frame_callback = _find("torch._C._dynamo.eval_frame:get_eval_frame_callback")
+
+
+def is_under_dynamo() -> bool:
+    """Whether this is being traced, or runs in a compiled function that would trace its callees."""
+    return torch.compiler.is_compiling() or bool(_frame_callback())
 
 
 @_from("torch")
