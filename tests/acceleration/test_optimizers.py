@@ -291,6 +291,18 @@ def test_on_a_cpu_only_large_optimizers_are_replaced(monkeypatch):
     assert assert_as_without(program).replaced["optimizer", "AdamW"] == 2
 
 
+@pytest.mark.parametrize(
+    ("fused", "tensors", "length", "is_left"),
+    [(True, 4, 9, True), (True, 16, 9, False), (True, 4, 2**22, False), (False, 1, 9, False)],
+)
+def test_on_a_card_a_few_small_tensors_stay_with_a_fused_step(fused, tensors, length, is_left):
+    params = [torch.empty(length, device="meta") for _ in range(tensors)]
+    for param in params:
+        param.grad = torch.empty_like(param)
+    optimizer = torch.optim.AdamW(params, fused=fused)
+    assert bool(optimizers._why_torch_is_better(optimizer, "Adam")) == is_left
+
+
 def test_a_compiled_step_is_torchs(kernels, device):
     def program(block):
         torch.compiler.reset()

@@ -36,6 +36,10 @@ _KINDS = (
 )
 # Each process builds the CPU's loops, in about a second. For less, that would take long to repay.
 _FEWEST_ON_A_CPU = 2**22
+# A shadow costs the host some 35 µs a group, which is more than torch's leanest steps spend on a
+# few tensors. By whether the optimizer is SGD, and fused: how many a group needs on average.
+_FEWEST_TENSORS = {(False, False): 0, (False, True): 16, (True, False): 16, (True, True): 128}
+_ELEMENTS_THAT_HIDE_THE_HOST = 2**24
 _STEPS_TO_REPAY_A_SHADOW = 100
 
 # They outlive a block, because the next one can use them and a CUDA graph may refer to them.
@@ -170,11 +174,18 @@ def _why_torch_is_better(optimizer: Optimizer, kind: str) -> str | None:
         return "there are no gradients"
     if kind == "SGD" and not any(group["momentum"] or group["weight_decay"] for group in groups):
         return "torch's step is a single pass already"
+    elements = sum(param.numel() for param in params)
+    is_fused = all(group.get("fused") for group in groups)
     if params[0].is_cpu:
-        if sum(param.numel() for param in params) < _FEWEST_ON_A_CPU:
+        if elements < _FEWEST_ON_A_CPU:
             return "too small to gain on a CPU"
-        if kind == "Muon" or all(group.get("fused") for group in groups):
+        if kind == "Muon" or is_fused:
             return "torch is as fast on a CPU"
+    elif (
+        len(params) < len(groups) * _FEWEST_TENSORS[kind == "SGD", is_fused]
+        and elements < len(groups) * _ELEMENTS_THAT_HIDE_THE_HOST
+    ):
+        return "torch is as fast on groups of a few small tensors"
     return what_triton_lacks() if params[0].is_cuda else None
 
 
