@@ -12,7 +12,7 @@ import torch
 
 from flatout.bench import Results
 from flatout.bench.case import candidates_of
-from flatout.bench.runner.sources import SUITES, Source
+from flatout.bench.runner.sources import Source
 
 FOLDER = Path(__file__).parents[1] / "benchmarks"
 
@@ -68,12 +68,12 @@ def test_only_committed_code_is_measured(measure, tmp_path, monkeypatch, status,
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("suite", [None, *SUITES])
-def test_a_new_run_can_be_compared_with_the_published_one(suite):
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("results/*.json")), ids=lambda x: x.stem)
+def test_a_new_run_can_be_compared_with_the_published_one(path):
     """`flatout compare` matches cases and candidates by name."""
-    cases = Source(suite).cases(torch.device("cuda", 0))
+    cases = Source(None if path.stem == "headline" else path.stem).cases(torch.device("cuda", 0))
     present = {(case.name, name) for case in cases for name in candidates_of(case)}
-    published = Results.load(FOLDER / "results" / f"{suite or 'headline'}.json").cases
+    published = Results.load(path).cases
     ours = {(case.name, each.name) for case in published for each in case.outcomes if each.ours}
     assert ours - present == set()
 

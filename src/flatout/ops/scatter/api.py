@@ -1,5 +1,6 @@
 """The public `index_add`, and the sums behind the gradients of `x[ids]` and `embedding`."""
 
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -176,7 +177,7 @@ def _index_put(
 
 REPLACEMENTS: Replacements = {
     "index_add": _index_add,
-    "index_add_": lambda *arguments, **options: _index_add(*arguments, **options, in_place=True),
+    "index_add_": functools.partial(_index_add, in_place=True),
     "embedding_dense_backward": _embedding_backward,
     "_index_put_impl_": _index_put,
 }

@@ -87,7 +87,10 @@ class Workspace:
         torch.arange(len(state.origin), out=state.origin)
         state.origin[len(solution.codes) :] = -1
         state.momentum.zero_()
-        certify = shared_launch(certify_kernel, POSITIVE=problem.positive, BLOCK=ROW_BLOCK)
+        # Fused products would give each thread a gap of its own, and they might branch apart.
+        certify = shared_launch(
+            certify_kernel, POSITIVE=problem.positive, BLOCK=ROW_BLOCK, enable_fp_fusion=False
+        )
         done = 0
         while rows:
             self._refresh_residual(rows)
