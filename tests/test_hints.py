@@ -66,6 +66,9 @@ def test_every_hint_is_checked(kernels, monkeypatch):
     weight = torch.zeros(4096, requires_grad=True)
     weight.grad = torch.ones(4096)
     optim.clip_grad_norm_(weight, 1.0)
+    weight = torch.randn(32, 40, requires_grad=True)
+    weight.grad = torch.randn(32, 40)
+    optim.Adafactor([weight]).step()
     TTEmbeddingBag(1000, 64, rank=16)(torch.randint(1000, (2, 3))).sum().backward()
     # The interpreter can run the resident kernel only for a team of one.
     layout = operands.Layout("two products", 100, 100, 128, 128)

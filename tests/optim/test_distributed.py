@@ -21,6 +21,7 @@ from support.ranks import run_on_ranks
 
 NORMS = {"caution": True, "max_grad_norm": 0.05, "gradient_clipping": "global_rms"}
 COMPRESSED = {"param_ecc": "bf16+8", "state_dtype": torch.int8}
+FOUR_BIT = {"state_dtype": torch.int4}
 # The class, its options, and whether it is run on the kernels too.
 SCENARIOS = {
     **{name: (name, {}, False) for name in ("SGD", "NAdam", "RAdam", "RMSprop", "Adagrad", "Lion")},
@@ -279,7 +280,11 @@ def job(folder):
         results["rounded"] = stepped("AdamW", {}, torch.bfloat16, mesh, steps=2)
     if mesh.size() == 2:
         results["saved"] = checkpointed(folder, mesh, save=True)
+        results["4-bit saved"] = checkpointed(f"{folder}/4", mesh, save=True, options=FOUR_BIT)
     results["resumed"] = checkpointed(folder, mesh, save=False)
+    results["4-bit resumed"] = checkpointed(f"{folder}/4", mesh, save=False, options=FOUR_BIT)
+    with pytest.raises(ValueError, match="DTensor"):
+        stepped("AdamW", {"offload_state": True}, mesh=mesh)
     return results
 
 
@@ -367,6 +372,16 @@ def test_a_compressed_checkpoint_of_2_ranks_resumes_on_2_3_or_1(jobs, folder):
     halfway = stepped("AdamW", COMPRESSED, torch.bfloat16, steps=2)
     for resumed in (jobs[3][0]["resumed"], checkpointed(folder, None, save=False)):
         assert relative_error(resumed - halfway, expected - halfway) < 0.1
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_4_bit_state_of_2_ranks_resumes_on_2_3_or_1(jobs, folder):
+    expected = jobs[2][0]["4-bit saved"]
+    assert torch.equal(jobs[2][0]["4-bit resumed"], expected)
+    halfway = stepped("AdamW", FOUR_BIT, torch.bfloat16, steps=2)
+    alone = checkpointed(f"{folder}/4", None, save=False, options=FOUR_BIT)
+    for resumed in (jobs[3][0]["4-bit resumed"], alone):
+        assert relative_error(resumed - halfway, expected - halfway) < 0.3
 
 
 @needs_fsdp

@@ -22,7 +22,7 @@ from support.optim_contract import (
 
 
 def step_once(name, dtype, options):
-    param = torch.empty(2**20, dtype=dtype)
+    param = torch.empty(1024, 1024, dtype=dtype)
     param.grad = torch.empty_like(param)
     getattr(optim, name)([param], **options).step()
 
@@ -33,6 +33,8 @@ def step_once(name, dtype, options):
         ("AdamW", torch.float32, {"max_grad_norm": 1.0, "update_clipping": "trust_region"}),
         ("AdamW", torch.bfloat16, {}),
         ("AdamW", torch.bfloat16, {"param_ecc": "bf16+8", "state_dtype": torch.int8}),
+        ("AdamW", torch.bfloat16, {"state_dtype": torch.int4}),
+        ("Adafactor", torch.bfloat16, {}),
         ("NAdam", torch.float16, {"lr": torch.tensor(0.1), "caution": True}),
         ("SFAdamW", torch.float16, {"ecc": "fp16+16", "gradient_clipping": "mu_law"}),
         ("Rprop", torch.float32, {}),
@@ -41,7 +43,7 @@ def step_once(name, dtype, options):
 def test_compiles_ahead_with_wide_loads_and_no_spills(name, dtype, options, compile_ahead):
     for kernel in compile_ahead(step_once, name, dtype, options):
         assert not kernel.spilled_bytes
-        if kernel.name == "optimizer_pass":
+        if kernel.name in ("optimizer_pass", "sum_squares_kernel"):
             assert kernel.has_wide_loads or "ld.global.v2.b32" in kernel.ptx
             assert kernel.registers <= 128
 

@@ -31,6 +31,7 @@ STORAGES = {
     "bf16": (torch.bfloat16, {}),
     "fp16+16": (torch.float16, {"param_ecc": "fp16+16", "ecc": "fp16+8"}),
     "8-bit": (torch.bfloat16, {"param_ecc": "bf16+8", "state_dtype": torch.int8}),
+    "4-bit": (torch.float32, {"state_dtype": torch.int4}),
 }
 
 

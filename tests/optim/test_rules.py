@@ -224,3 +224,14 @@ def test_a_stage_gets_whole_stacked_tensors_between_passes(device, backend):
     expected = [p - p.grad.flip(0) / p.grad.norm() * len(p) - p.grad for p in params]
     optim.Optimizer(params, rule, lr=1.0).step()
     assert relative_error(joined(params), joined(expected)) < 1e-6
+
+
+@pytest.mark.parametrize("apart", [1.0, 0.3, 1e-4])
+def test_a_nearly_parallel_update_keeps_its_norm_when_made_orthogonal(apart, device, backend):
+    params = make_params([(3000,), (3000,)], device, seed=1)
+    start = [param.detach().clone() for param in params]
+    for param, share in zip(params, (apart, 2.0), strict=True):
+        param.grad = param.detach() + torch.randn_like(param) * share
+    optim.Optimizer(params, optim.rules.orthogonal_to_param, lr=1.0, eps=1e-8).step()
+    for param, before in zip(params, start, strict=True):
+        assert (param - before).norm().item() == pytest.approx(param.grad.norm().item(), rel=1e-5)

@@ -46,7 +46,8 @@ def test_a_checkpoint_resumes_bit_for_bit_with_corrections(device):
 
 def test_what_would_reach_every_row_is_refused_before_any_write(device):
     params = make_params([(10, 4), (3,)], device)
-    for name, value in (("caution", True), ("ema_decay", 0.9), ("state_dtype", torch.int8)):
+    refused = [("caution", True), ("ema_decay", 0.9), ("offload_state", True)]
+    for name, value in (*refused, ("state_dtype", torch.int8), ("state_dtype", torch.int4)):
         with pytest.raises(ValueError, match=name):
             optim.SparseAdam(params, **{name: value})
     optimizer = optim.SparseAdam(params)

@@ -108,12 +108,82 @@ def test_nan_and_infinity_survive_stochastic_rounding(device, backend):
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1.0, 1e30])
-def test_8_bit_squares_keep_zeros_and_never_lose_a_positive(scale, device, backend):
-    values = torch.rand(1100, device=device).square() * scale
+@pytest.mark.parametrize(("codes", "error"), [(torch.int8, 6e-3), (torch.int4, 0.1)])
+def test_squares_in_codes_keep_zeros_and_never_lose_a_positive(
+    codes, error, scale, device, backend
+):
+    values = torch.rand(1101, device=device).square() * scale
     values[0], values[1], values[64:96] = 0, scale * 1e-7, 0
-    stored = stored_after_a_step(values, square=True, state_dtype=torch.int8)
+    stored = stored_after_a_step(values, square=True, state_dtype=codes)
     assert torch.equal(stored > 0, values > 0)
-    assert relative_error(stored, values) < 6e-3
+    assert relative_error(stored, values) < error
+
+
+@pytest.mark.parametrize("square", [False, True])
+def test_every_4_bit_code_comes_back_from_either_half_of_a_byte(square, device, backend):
+    limit = 15 if square else 7
+    codes = torch.randint(0 if square else -limit, limit + 1, (1101,), device=device)
+    codes[::32] = limit
+    values = codes * codes.abs() / limit**2
+    stored = stored_after_a_step(
+        values, square=square, state_dtype=torch.int4, stochastic_rounding=False
+    )
+    torch.testing.assert_close(stored, values)
+
+
+def test_4_bit_roots_are_rounded_without_bias(device, backend):
+    values = torch.full((4096,), -((3.25 / 7) ** 2), device=device)
+    values[::32] = 1.0
+    codes = stored_after_a_step(values, state_dtype=torch.int4)[values < 0].neg().sqrt() * 7
+    assert codes.round().unique().tolist() == [3, 4]
+    assert codes.mean().item() == pytest.approx(3.25, abs=0.02)
+
+
+def test_4_bit_adamw_follows_fp32_down_a_noisy_and_badly_scaled_slope(device):
+    losses = []
+    for codes in (None, torch.int4):
+        torch.manual_seed(0)
+        param, scales = torch.randn(2048, device=device), torch.randn(2048, device=device).exp()
+        optimizer = optim.AdamW([param], lr=0.02, weight_decay=0, state_dtype=codes)
+        for _ in range(400):
+            param.grad = (param + torch.randn_like(param)) * scales
+            optimizer.step()
+        losses.append((param.square() * scales).mean().item())
+    assert losses[1] < 1.5 * losses[0] < 0.05
+
+
+@pytest.mark.parametrize("shape", [(3, 64), (5, 7), (1,), (), (0, 32)])
+def test_4_bit_state_resumes_exactly_and_converts(shape, device):
+    params, twins = (make_params([shape], device) for _ in range(2))
+    first = optim.AdamW(params, lr=0.1, state_dtype=torch.int4)
+    train(first, params, 2)
+    assert first.state[params[0]]["exp_avg"].nbytes == (params[0].numel() + 1) // 2
+    resumed = optim.AdamW(params)
+    resumed.load_state_dict(through_a_file(first.state_dict()))
+    expected = train(optim.AdamW(twins, lr=0.1, state_dtype=torch.int4), twins, 4)
+    assert_identical(train(resumed, params, [2, 3]), expected)
+
+    mean = resumed._read(params[0], "exp_avg")
+    for codes, keys in ((torch.int8, 5), (torch.int4, 5), (None, 3)):
+        resumed.param_groups[0]["state_dtype"] = codes
+        resumed.load_state_dict(resumed.state_dict())
+        assert len(resumed.state[params[0]]) == keys
+        torch.testing.assert_close(resumed._read(params[0], "exp_avg"), mean, rtol=0.05, atol=1e-3)
+
+
+@pytest.mark.parametrize("damage", ["exp_avg", "exp_avg_4bit_scale"])
+@pytest.mark.parametrize("shape", [(3, 64), (5, 7)])
+def test_damaged_4_bit_state_is_refused(shape, damage):
+    params = make_params([shape], "cpu")
+    optimizer = optim.AdamW(params, state_dtype=torch.int4)
+    train(optimizer, params, 1)
+    saved = optimizer.state_dict()
+    good = saved["state"][0].pop(damage)
+    for entry in ({}, {damage: good[:, 1:]}, {damage: good[1:]}, {damage: 1}):
+        with pytest.raises(ValueError, match="exp_avg"):
+            optimizer.load_state_dict({**saved, "state": {0: saved["state"][0] | entry}})
+    with pytest.raises(ValueError, match="match"):
+        torch.optim.AdamW(params).load_state_dict(saved)
 
 
 @pytest.mark.parametrize(
@@ -124,6 +194,7 @@ def test_8_bit_squares_keep_zeros_and_never_lose_a_positive(scale, device, backe
         (torch.bfloat16, {"state_dtype": torch.float32, "stochastic_rounding": False}),
         (torch.float32, {"param_ecc": "bf16+8", "state_dtype": torch.int8}),
         (torch.float32, {"param_ecc": "fp16+16", "ecc": "bf16+16"}),
+        (torch.bfloat16, {"state_dtype": torch.int4}),
     ],
 )
 def test_both_paths_round_alike_and_stay_near_float64(dtype, options, device):
@@ -137,7 +208,9 @@ def test_both_paths_round_alike_and_stay_near_float64(dtype, options, device):
     twins = make_params([(37, 41)], device, torch.float64)
     start = joined(twins)
     expected = train(torch.optim.AdamW(twins, lr=0.25), twins, 3) - start
-    assert relative_error(joined(results[1:]) - start, expected) < 0.06
+    assert relative_error(joined(results[1:]) - start, expected) < (
+        0.3 if torch.int4 in options.values() else 0.06
+    )
     # Different noise would leave most elements a whole step of the format apart.
     assert ((results[0] - results[1]).abs() > 2e-5).float().mean() < 0.02
 

@@ -73,3 +73,14 @@ def test_a_stored_distributed_checkpoint_has_every_key_that_is_asked_for():
     for optimizer in optimizers:
         optimizer.step()
     assert joined(model)[[0, 64, 69]].tolist() == pytest.approx([-1.1156808, 0.3973562, -0.6367784])
+
+
+def test_4_bit_codes_mean_what_the_format_says():
+    param = torch.zeros(1, 32)
+    optimizer = optim.AdamW([param], state_dtype=torch.int4)
+    pairs, scale = torch.full((1, 16), 0xE7, dtype=torch.uint8), torch.full((1, 1), 2.0).bfloat16()
+    entry = {"step": 1, "exp_avg": pairs.view(torch.int8), "exp_avg_sq": pairs}
+    entry |= {"exp_avg_4bit_scale": scale, "exp_avg_sq_4bit_scale": scale}
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": {0: entry}})
+    for name, values in (("exp_avg", [1, -4 / 49]), ("exp_avg_sq", [49 / 225, 196 / 225])):
+        torch.testing.assert_close(optimizer._read(param, name), 2 * torch.tensor([values * 16]))

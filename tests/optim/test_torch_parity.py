@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.optim import lr_scheduler, swa_utils
 
+import flatout
 from flatout import optim
 from support.accuracy import relative_error
 from support.optim_contract import SHAPES, give_grads, joined, make_params, through_a_file, train
@@ -270,3 +271,32 @@ def test_max_grad_norm_is_torchs_clip_over_all_groups_and_dtypes(device, backend
 def test_bad_settings_are_named(name, settings):
     with pytest.raises(ValueError, match=next(iter(settings))):
         getattr(optim, name)(make_params([(2,)], "cpu"), **settings)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "options"),
+    [
+        ((130, 260), torch.float32, {}),  # Several tiles each way.
+        ((2, 33, 35), torch.float32, {"maximize": True}),
+        ((600, 2), torch.float32, {"max_grad_norm": 1.0}),
+        ((40, 48), torch.float32, {"gradient_clipping": "softsign"}),
+        ((40, 48), torch.float16, {}),
+    ],
+)
+def test_adafactors_kernels_average_rows_and_columns(shape, dtype, options, device):
+    results = []
+    for path, each in (("triton", dtype), ("reference", torch.float64)):
+        params = make_params([shape] * 2, device, each)
+        start = joined(params)
+        optimizer = optim.Adafactor(params, lr=0.5, eps=(1e-7, 1e-3), **options)
+        for step in range(2):
+            give_grads(params, step, torch.rand(shape, generator=torch.manual_seed(0)) ** 4)
+            if step:  # One that is not aligned.
+                shifted = params[1].new_empty(params[1].numel() + 1)[1:].view(shape)
+                params[1].grad = shifted.copy_(params[1].grad)
+            with flatout.backend(path):
+                optimizer.step()
+        averages = (optimizer.state[x][name] for x in params for name in ("row_var", "col_var"))
+        results.append((joined(params) - start, joined(averages)))
+    for actual, expected in zip(*results, strict=True):
+        assert relative_error(actual, expected) < (1e-5 if dtype is torch.float32 else 2e-3)

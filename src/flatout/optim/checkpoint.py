@@ -22,6 +22,7 @@ from flatout.optim.executor.formats import (
     PARAM,
     SCALE,
     SCALE_SPAN,
+    SCALES,
     BlockScaled,
     Corrected,
     StateDict,
@@ -56,9 +57,9 @@ _TELLING_SETTINGS = (
 )
 
 
-def saved_state(state: StateDict) -> StateDict:
+def saved_state(state: StateDict, param: Tensor) -> StateDict:
     """One parameter's state as plain tensors, and as shards that NCCL can gather."""
-    saved = _with_saved_scales(state)
+    saved = _with_saved_scales(state, param)
     for key, value in saved.items():
         if is_sharded(value):
             saved[key] = without_int16(value)
@@ -120,6 +121,8 @@ def merged_group(saved: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, 
     settings = {k: v for k, v in saved.items() if k not in ("params", VERSION_KEY, LABEL)}
     if not settings.get("param_ecc"):  # Weights that were narrowed for it must not go without.
         settings["param_ecc"] = own["param_ecc"]
+    if "offload_state" in own:  # It depends on this machine's memory.
+        settings.pop("offload_state", None)
     return {**own, **copy.deepcopy(settings)}
 
 
@@ -130,7 +133,11 @@ def restored_state(
     try:
         if not isinstance(saved, Mapping):
             raise ValueError(f"it is a {type(saved).__name__}; it must be a dict")
-        state = {key: _copied(key, x, param, program) for key, x in saved.items() if x is not None}
+        state = {
+            key: _copied(key, x, param, program, is_packed=f"{key}{SCALES[4]}" in saved)
+            for key, x in saved.items()
+            if x is not None
+        }
         _load_scales(state, local(param))
         _check_tensors(state, local(param), program)
         if state.keys() - {STEP, PARAM + CORRECTION}:
@@ -155,12 +162,12 @@ def mark_absolute_z(state: StateDict, program: Program) -> None:
         state[ABSOLUTE_Z] = 1.0
 
 
-def _copied(key: str, value: Any, param: Tensor, program: Program) -> Any:
+def _copied(key: str, value: Any, param: Tensor, program: Program, *, is_packed: bool) -> Any:
     """This rank's own copy of an entry."""
     if not isinstance(value, Tensor):
         return copy.deepcopy(value)
     if is_sharded(value) and value.ndim:
-        if value.shape != param.shape and not key.endswith(SCALE):
+        if value.shape != param.shape and not (is_packed or key.endswith(SCALE)):
             raise ValueError(f"{key!r} has shape {tuple(value.shape)}, not {tuple(param.shape)}")
         value = local_like(param, value) if is_sharded(param) else whole(value)
     elif is_sharded(param) and key in program.keys and value.shape[:1] == param.shape[:1]:
@@ -192,7 +199,7 @@ def _check_tensors(state: StateDict, param: Tensor, program: Program) -> None:
     held = {**state, PARAM: param}
     declared = {slot.name for slot in (*program.slots, *program.scalar_slots)}
     for name in (slot.name for slot in program.slots if slot.name in held):
-        for key in (name, name + CORRECTION, name + SCALE):
+        for key in (name + suffix for suffix in ("", CORRECTION, *SCALES.values())):
             if key in held and not isinstance(held[key], Tensor):
                 raise ValueError(f"{key!r} is a {type(held[key]).__name__}; it must be a tensor")
         storage = found_format(held, name)
@@ -200,8 +207,8 @@ def _check_tensors(state: StateDict, param: Tensor, program: Program) -> None:
             known = storage.dtype.itemsize == 2 and storage.correction in (torch.int8, torch.int16)
         elif isinstance(storage, BlockScaled):
             known = storage.dtype in _CODE_DTYPES
-        elif name + SCALE in held and name + SCALE not in declared:
-            known = False  # torch's loader turns 8-bit codes into floats.
+        elif any(name + suffix in held.keys() - declared for suffix in SCALES.values()):
+            known = False  # torch's loader turns codes into floats.
         else:  # A frozen parameter may have any dtype.
             is_real = held[name].is_floating_point() and not param.is_complex()
             is_complex = held[name].is_complex() and param.is_complex()
@@ -253,8 +260,8 @@ def check_label(label: Mapping[str, Any], kind: str, entries: Sequence[Any]) -> 
     stepped = [x for x in entries if isinstance(x, dict) and len(x) > 1]
     if label.get("8-bit") and stepped and not any(map(_block_scaled, stepped)):
         raise ValueError(
-            "the checkpoint's 8-bit state has lost its scales; build the optimizer with "
-            "state_dtype=torch.int8 before torch.distributed.checkpoint loads it"
+            "the checkpoint's 8-bit or 4-bit state has lost its scales; build the optimizer with "
+            "its state_dtype before torch.distributed.checkpoint loads it"
         )
 
 
@@ -272,48 +279,54 @@ def with_noted_scalars(label: Mapping[str, Any], entries: list[Any]) -> list[Any
     return entries
 
 
-def _with_saved_scales(state: StateDict) -> StateDict:
-    """The scales of 8-bit state, row by row where rows are whole spans, or else for each element.
+def _with_saved_scales(state: StateDict, param: Tensor) -> StateDict:
+    """Codes and scales, row by row where rows are whole spans, or else one for each element.
 
-    In memory they are a flat vector for each shard, which could not be cut anew for other ranks.
+    In memory, scales and packed codes are a flat vector for each shard, which could not be cut anew
+    for other ranks.
     """
     saved = dict(state)
-    for name in _block_scaled(state):
-        codes, scales = state[name], state[name + SCALE]
-        shard, row_length = local(codes), math.prod(codes.shape[1:])
-        if row_length % SCALE_SPAN == 0 and has_whole_rows(codes):
-            by_row = scales.view(len(shard), row_length // SCALE_SPAN)
-            saved[name + SCALE] = spread_like(codes, by_row, (len(codes), by_row.shape[1]))
-        else:
-            repeated = _repeated(scales, shard.numel()).view(shard.shape)
-            saved[name + SCALE] = spread_like(codes, repeated)
+    for name, storage in _block_scaled(state).items():
+        like = state[name] if storage.bits == 8 else param
+        shard, row_length = local(like), math.prod(like.shape[1:])
+        for suffix, _, span in (part for part in storage.parts if part.span > 1):
+            values = state[name + suffix]
+            if row_length % SCALE_SPAN == 0 and has_whole_rows(like):
+                by_row = values.view(len(shard), row_length // span)
+                saved[name + suffix] = spread_like(like, by_row, (len(like), by_row.shape[1]))
+            else:
+                values = values.repeat_interleave(span) if suffix else storage.unpacked(values)
+                saved[name + suffix] = spread_like(like, values[: shard.numel()].view(shard.shape))
     return saved
 
 
 def _load_scales(state: StateDict, shard: Tensor) -> None:
-    """Bring the scales of one shard's loaded state back to a flat vector."""
-    for name in _block_scaled(state):
-        codes, scales = state[name], state[name + SCALE]
+    """Bring the scales and packed codes of one shard's loaded state back to flat vectors."""
+    for name, storage in _block_scaled(state).items():
+        key = name + SCALES[storage.bits]
+        codes, scales = state[name], state[key]
         if codes.shape == scales.shape == shard.shape:
-            codes, repeated = codes.reshape(-1), scales.reshape(-1)
-            scales = repeated[::SCALE_SPAN].clone()
-            if not torch.equal(_repeated(scales, len(codes)), repeated):
+            unpacked, repeated = codes.reshape(-1), scales.reshape(-1)
+            codes, scales = storage.packed(unpacked), repeated[::SCALE_SPAN].clone()
+            if not torch.equal(_repeated(scales, len(unpacked)), repeated):
                 # The shard now starts within a span, so its values are coded afresh.
-                storage = BlockScaled(codes.dtype)
-                storage.encode([codes, scales], storage.scaled(codes, repeated.float()), None)
-            state[name] = codes.view(shard.shape)
-        state[name + SCALE] = scales.reshape(-1)
+                storage.encode([codes, scales], storage.scaled(unpacked, repeated.float()), None)
+            state[name] = codes.view(part_shape(storage.parts[0], shard))
+        elif storage.bits == 4 and codes.shape[:1] == shard.shape[:1]:
+            state[name] = codes.reshape(-1)
+        state[key] = scales.reshape(-1)
 
 
-def _block_scaled(state: StateDict) -> list[str]:
-    """The names of the state that is held as 8-bit codes."""
-    return [
-        name
+def _block_scaled(state: StateDict) -> dict[str, BlockScaled]:
+    """The state that is held as codes, by name."""
+    return {
+        name: BlockScaled(value.dtype, bits)
         for name, value in state.items()
+        for bits, suffix in SCALES.items()
         if isinstance(value, Tensor)
         and value.dtype in _CODE_DTYPES
-        and isinstance(state.get(f"{name}{SCALE}"), Tensor)
-    ]
+        and isinstance(state.get(f"{name}{suffix}"), Tensor)
+    }
 
 
 def _repeated(scales: Tensor, length: int) -> Tensor:

@@ -192,8 +192,13 @@ class Optimizer(torch.optim.Optimizer):
         """As torch's, and fit for `weights_only=True`. Rules given as options are left out."""
         self._refuse_inside_ema("the optimizer was saved", "the trained weights are hidden")
         self._catch_up(self._params_with_ecc())
+        self._wait_for_offloaded_state()
         saved = super().state_dict()
-        saved["state"] = {key: checkpoint.saved_state(x) for key, x in saved["state"].items()}
+        for group, own in zip(saved["param_groups"], self.param_groups, strict=False):
+            for key, param in zip(group["params"], own["params"], strict=False):
+                if key in saved["state"]:
+                    tensor = self._present_tensor(param)
+                    saved["state"][key] = checkpoint.saved_state(saved["state"][key], tensor)
         saved["param_groups"] = [
             {name: options.plain(value) for name, value in group.items() if not callable(value)}
             | {checkpoint.VERSION_KEY: checkpoint.VERSION}
@@ -271,6 +276,7 @@ class Optimizer(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         self._refuse_inside_ema("the optimizer was copied", "the trained weights are hidden")
         self._catch_up(self._params_with_ecc())
+        self._wait_for_offloaded_state()
         own = {"_rule": self._rule, "_apply": self._apply, "_version": checkpoint.VERSION}
         return {**super().__getstate__(), **own}
 
@@ -310,6 +316,17 @@ class Optimizer(torch.optim.Optimizer):
         self._weights_are_swapped = False
         self._corrections = Corrections()
         self._may_have_absolute_z = True
+
+    def _wait_for_offloaded_state(self) -> None:
+        """The GPU writes it in its own time, where the host would read it at once."""
+        for device in {
+            param.device
+            for param, state in self.state.items()
+            if isinstance(param, Tensor)
+            and param.is_cuda
+            and any(isinstance(x, Tensor) and x.is_cpu for x in state.values())
+        }:
+            torch.cuda.synchronize(device)
 
     def _programs(self, group: dict[str, Any]) -> list[Program]:
         """The traced and scheduled rule, for each of the group's parameters."""
@@ -378,6 +395,11 @@ class Optimizer(torch.optim.Optimizer):
             raise RuntimeError(f"{event} inside ema_weights(), where {reason}; do it outside")
 
     def _whole_rule(self, update: Value, step: Step) -> Value:
+        if step.enabled("offload_state") and step.fact(is_sharded):
+            raise ValueError(
+                "offload_state is True and a parameter is a DTensor; it must be a plain tensor "
+                "(FSDP2 offloads by its CPUOffloadPolicy)"
+            )
         return chain(
             self._recipe.conventions.prepare,
             schedules,

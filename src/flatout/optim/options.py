@@ -36,15 +36,17 @@ class Options(TypedDict, total=False):
         beta2_scale: By default 0.8.
         ema_decay: Keep a moving average of the weights, for `Optimizer.ema_weights`.
         state_dtype: The moments' dtype: by default the parameter's, but fp32 for fp16.
-            `torch.int8` gives 8-bit codes with a scale for every 32. Where fp16 is asked for,
-            averages of squares are kept in bf16, whose range they need.
+            `torch.int8` and `torch.int4` give codes of that many bits, with a scale for every 32.
+            Where fp16 is asked for, averages of squares are kept in bf16, whose range they need.
+        offload_state: Keep the state that has the parameter's shape in pinned host memory, and
+            stream it through the GPU during a step.
         ecc: Keep moments as a 16-bit float and an integer correction: `"bf16+8"`, `"bf16+16"`,
             `"fp16+8"` or `"fp16+16"`. It overrides `state_dtype`.
         param_ecc: The same for the weights, which the constructor converts to 16 bits. Weights
             that are loaded later start with no correction. Those written through `.data`, before
             every step, or between compiled steps keep the old one: at most half their last place.
-        stochastic_rounding: Round at random when writing bf16, corrections and 8-bit codes, as is
-            the default. fp16 always rounds to nearest.
+        stochastic_rounding: Round at random when writing bf16, corrections and codes, as is the
+            default. fp16 always rounds to nearest.
         seed: The rounding noise is a hash of this (0), the parameter's position, the step and the
             element. So replicas, shards and resumed runs round alike, with no generator.
     """
@@ -62,12 +64,15 @@ class Options(TypedDict, total=False):
     beta2_scale: float
     ema_decay: float | None
     state_dtype: torch.dtype | None
+    offload_state: bool
     ecc: str | None
     param_ecc: str | None
     stochastic_rounding: bool
     seed: int
 
 
+# A group has `offload_state` only if it was given: `torch.distributed.checkpoint` cannot load a
+# checkpoint that lacks one of the optimizer's keys.
 DEFAULTS: Options = {
     "maximize": False,
     "warmup_steps": 0,
@@ -193,10 +198,10 @@ def plain(setting: Any) -> Any:
 def check_options(options: Mapping[str, Any]) -> None:
     """Refuse keywords that a constructor has collected, but that are not options."""
     for name in options:
-        if name not in DEFAULTS:
+        if name not in Options.__annotations__:
             raise TypeError(
                 f"got an unexpected keyword argument {name!r}; "
-                f"the options are {', '.join(DEFAULTS)}"
+                f"the options are {', '.join(Options.__annotations__)}"
             )
 
 
@@ -231,6 +236,7 @@ def check_group(group: Mapping[str, Any], clippings: Mapping[str, Rule]) -> None
         check_betas(group)
     for name in _SWITCHES:
         check_choice(name, group[name], (False, True))
+    check_choice("offload_state", group.get("offload_state", False), (False, True))
     check_integer("warmup_steps", group["warmup_steps"], at_least=0)
     check_integer("seed", group["seed"])
     check_hyper("beta2_scale", group["beta2_scale"], above=0)

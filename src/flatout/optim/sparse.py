@@ -8,6 +8,7 @@ from torch.optim.optimizer import ParamsT
 
 from flatout.optim.compiler.tracing import STEP
 from flatout.optim.executor.batch import GradOf, own_grad
+from flatout.optim.executor.formats import CODE_BITS
 from flatout.optim.executor.step import REACH_ALL_ROWS
 from flatout.optim.optimizer import Optimizer
 from flatout.optim.options import Betas, check_hyper
@@ -26,8 +27,8 @@ class SparseAdam(Optimizer, rule=_sparse_adam, betas=2, takes_sparse=True, like_
     """Adam on only the weights and moments that a sparse gradient names.
 
     Arguments are `torch.optim.SparseAdam`'s, and as in `Adam`. A dense gradient raises `TypeError`.
-    Of the options, it refuses `mars`, `caution`, `palm`, `ema_decay`, the two clippings and 8-bit
-    state, and it has no weight decay.
+    Of the options, it refuses `mars`, `caution`, `palm`, `ema_decay`, `offload_state`, the two
+    clippings and 8-bit or 4-bit state, and it has no weight decay.
     """
 
     def __init__(
@@ -78,8 +79,8 @@ class SparseAdam(Optimizer, rule=_sparse_adam, betas=2, takes_sparse=True, like_
 
 def _check_options(group: dict[str, Any]) -> None:
     """With most of these the executor would step every row, which is another algorithm."""
-    for name in (*REACH_ALL_ROWS, "palm"):
+    for name in (*REACH_ALL_ROWS, "palm", "offload_state"):
         if isinstance(group.get(name), Tensor) or group.get(name):
             raise ValueError(f"{name} is {group[name]!r}; SparseAdam needs it to be off")
-    if group["state_dtype"] is torch.int8:
-        raise ValueError("state_dtype is torch.int8; SparseAdam needs a floating-point dtype")
+    if (dtype := group["state_dtype"]) in CODE_BITS:
+        raise ValueError(f"state_dtype is {dtype}; SparseAdam needs a floating-point dtype")

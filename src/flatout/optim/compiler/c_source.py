@@ -174,6 +174,8 @@ class _PassWriter:
             self._store(slot)
         for buffer, node in current.fills.items():
             self._loop.append(f"store_plain({self._stacks[buffer]}, i, {self._names[node]}, 0, 0);")
+        if current.condition is not None:
+            self._before.append(f"if (!{self._names[current.condition]}) length = 0;")
         for at, total in enumerate(current.sums):
             self._before.append(f"real terms_{at}[BLOCK];")
             self._loop.append(f"terms_{at}[i] = {self._names[total.args[0]]};")
@@ -196,6 +198,7 @@ class _PassWriter:
             self._before.append(f"block {names[-1]} = locate({where});")
         if isinstance(slot.format, BlockScaled):
             self._before.append(f"float {self._unpacked(slot)}[BLOCK];")
+            names.append(str(slot.format.bits))
         return ", ".join(names)
 
     def _unpacked(self, slot: Slot) -> str:

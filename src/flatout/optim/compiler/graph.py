@@ -90,6 +90,14 @@ def is_scaled(source: Node) -> bool:
     return source.op == "multiply" and source.elementwise and not source.args[1].elementwise
 
 
+def factor_of_grad(value: Value) -> Value | None:
+    """The scalar by which `value` is a multiple of the raw gradient, if it is one."""
+    source = value._node
+    if is_scaled(source) and source.args[0] is GRAD:
+        return Value(source.args[1])
+    return Value(ONE) if source is GRAD else None
+
+
 def in_order(roots: Iterable[Node], is_given: Callable[[Node], bool]) -> list[Node]:
     """The nodes that `roots` need, arguments first, not looking behind those that are given."""
     seen: dict[Node, None] = {}

@@ -9,6 +9,14 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from flatout.optim.compiler import table
+from flatout.optim.compiler.conversions import (
+    fixed_point_factor,
+    integer_part,
+    narrow_in_pairs,
+    saturate,
+    to_fixed_point,
+    widen,
+)
 from flatout.optim.executor import formats, noise
 from flatout.runtime.kernel_helpers import INTERPRETING, narrow
 
@@ -109,7 +117,34 @@ def load_plain(pointer: tl.tensor, offsets: tl.tensor, inside: tl.tensor) -> tl.
         values = tl.load(pointer + offsets)
     else:
         values = tl.load(pointer + offsets, mask=inside, other=0)
-    return values.to(tl.float32)
+    return widen(values)
+
+
+@triton.jit
+def load_outer(
+    left_ptr: tl.tensor,
+    right_ptr: tl.tensor,
+    height: tl.tensor,
+    runs: tl.tensor,
+    RUN: tl.constexpr,
+    row: tl.tensor,
+    start: tl.tensor,
+    offsets: tl.tensor,
+    inside: tl.tensor,
+) -> tl.tensor:
+    """A block of a stack of outer products, whose rows are `runs` times `RUN` long."""
+    RUNS: tl.constexpr = offsets.shape[0] // RUN
+    first = ((tl.load(row + STACK_OFFSET) + start) // RUN).to(tl.uint32)
+    run = first + tl.arange(0, RUNS).to(tl.uint32)
+    line = run // runs.to(tl.uint32)
+    in_right = (run - (line - line // height.to(tl.uint32)) * runs.to(tl.uint32)).to(tl.int32)
+    at = in_right[:, None] * RUN + tl.arange(0, RUN)[None, :]
+    if inside is None:
+        right = tl.load(right_ptr + at)
+    else:
+        right = tl.load(right_ptr + at, mask=tl.reshape(inside, at.shape), other=0)
+    left = load_plain(left_ptr, line.to(tl.int32), any_inside(inside, RUN))
+    return tl.reshape(right * left[:, None], offsets.shape)
 
 
 @triton.jit
@@ -126,28 +161,14 @@ def store_plain(
 
 
 @triton.jit
-def to_integer(steps: tl.tensor, draws: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """`steps`, rounded. Adding a large number leaves it in the mantissa as a fixed-point one."""
-    FRACTION_BITS: tl.constexpr = 14 if DTYPE.primitive_bitwidth == 8 else 7
-    SHIFTER: tl.constexpr = 1.5 * (1 << (23 - FRACTION_BITS))
-    SHIFTER_BITS: tl.constexpr = ((150 - FRACTION_BITS) << 23) + (1 << 22)
-    fixed = (steps + SHIFTER).to(tl.int32, bitcast=True) - SHIFTER_BITS
-    if draws is None:
-        fixed += 1 << (FRACTION_BITS - 1)
-    else:
-        fixed += (draws >> (32 - FRACTION_BITS)).to(tl.int32)
-    return (fixed >> FRACTION_BITS).to(DTYPE)
-
-
-@triton.jit
 def binade_bits(rounded: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     LEAST_NORMAL: tl.constexpr = (128 - DTYPE.exponent_bias) << 23
     return tl.maximum(rounded.to(tl.int32, bitcast=True) & 0x7F800000, LEAST_NORMAL)
 
 
 @triton.constexpr_function
-def largest_code(dtype: tl.dtype) -> int:
-    return int(dtype.get_int_max_value())
+def largest_code(dtype: tl.dtype, bits: int) -> int:
+    return int(dtype.get_int_max_value()) >> (8 - bits)
 
 
 @triton.constexpr_function
@@ -177,61 +198,102 @@ def store_corrected(
 ) -> None:
     DTYPE: tl.constexpr = pointer.dtype.element_ty
     CORRECTION: tl.constexpr = correction_ptr.dtype.element_ty
-    rounded = narrow(values, DTYPE)
-    wide = rounded.to(tl.float32)
+    rounded = narrow_in_pairs(values, DTYPE)
+    wide = widen(rounded)
     # The reciprocal of a power of two is its exponent, negated.
     per_binade = (0x7F000000 - binade_bits(wide, DTYPE)).to(tl.float32, bitcast=True)
-    steps = (values - wide) * per_binade * steps_per_binade(DTYPE, CORRECTION)
+    factor = fixed_point_factor(steps_per_binade(DTYPE, CORRECTION), CORRECTION)
+    steps = to_fixed_point((values - wide) * per_binade, factor, draws, CORRECTION)
     tl.store(pointer + offsets, rounded, mask=inside)
-    tl.store(correction_ptr + offsets, to_integer(steps, draws, CORRECTION), mask=inside)
+    tl.store(correction_ptr + offsets, integer_part(steps, CORRECTION), mask=inside)
 
 
 @triton.jit
 def load_block_scaled(
-    pointer: tl.tensor, scale_ptr: tl.tensor, offsets: tl.tensor, inside: tl.tensor
+    pointer: tl.tensor,
+    scale_ptr: tl.tensor,
+    BITS: tl.constexpr,
+    LANES: tl.constexpr,
+    offsets: tl.tensor,
+    inside: tl.tensor,
 ) -> tl.tensor:
-    LIMIT: tl.constexpr = largest_code(pointer.dtype.element_ty)
-    SPANS: tl.constexpr = offsets.shape[0] // SCALE_SPAN
-    codes = load_plain(pointer, offsets, inside)
-    scales = load_plain(scale_ptr, tl.arange(0, SPANS), spans_inside(inside, SPANS))
-    squares = tl.reshape(codes * tl.abs(codes), (SPANS, SCALE_SPAN))
-    return tl.reshape(squares * (scales * (1 / (LIMIT * LIMIT)))[:, None], offsets.shape)
+    DTYPE: tl.constexpr = pointer.dtype.element_ty
+    LIMIT: tl.constexpr = largest_code(DTYPE, BITS)
+    LENGTH: tl.constexpr = offsets.shape[0]
+    if BITS == 8:
+        codes = load_plain(pointer, offsets, inside)
+    else:
+        pairs = tl.load(pointer + tl.arange(0, LENGTH // 2), mask=any_inside(inside, 2))
+        codes = tl.interleave(nibble(pairs, 0), nibble(pairs, 4))
+    spans = tl.arange(0, LENGTH // SCALE_SPAN)
+    scales = load_plain(scale_ptr, spans, any_inside(inside, SCALE_SPAN))
+    return codes * tl.abs(codes) * repeat(scales * (1 / (LIMIT * LIMIT)), SCALE_SPAN)
+
+
+@triton.jit
+def nibble(pairs: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
+    """A 4-bit code. It is set into a float's mantissa, which is faster than a conversion."""
+    SIGN: tl.constexpr = 8 if pairs.dtype.is_int_signed() else 0
+    EXPONENT: tl.constexpr = (150 - SHIFT) << 23
+    bits = (pairs.to(tl.int32) & (15 << SHIFT)) ^ (EXPONENT | (SIGN << SHIFT))
+    return bits.to(tl.float32, bitcast=True) - ((1 << (23 - SHIFT)) + SIGN)
 
 
 @triton.jit
 def store_block_scaled(
     pointer: tl.tensor,
     scale_ptr: tl.tensor,
+    BITS: tl.constexpr,
+    LANES: tl.constexpr,
     offsets: tl.tensor,
     inside: tl.tensor,
     values: tl.tensor,
     draws: tl.tensor,
 ) -> None:
     DTYPE: tl.constexpr = pointer.dtype.element_ty
-    LIMIT: tl.constexpr = largest_code(DTYPE)
-    SPANS: tl.constexpr = offsets.shape[0] // SCALE_SPAN
-    sizes = tl.reshape(tl.abs(zero_outside(values, inside)), (SPANS, SCALE_SPAN))
+    LIMIT: tl.constexpr = largest_code(DTYPE, BITS)
+    LENGTH: tl.constexpr = offsets.shape[0]
+    values = zero_outside(values, inside)
     # Rounded up to bf16, and kept among the normal numbers so that its root has a reciprocal.
-    largest = tl.max(sizes, 1).to(tl.int32, bitcast=True)
+    largest = tl.max(tl.reshape(tl.abs(values), (LENGTH // SCALE_SPAN, SCALE_SPAN)), 1)
+    largest = largest.to(tl.int32, bitcast=True)
     largest = (tl.minimum(tl.maximum(largest, 0x00800000), 0x7F7F0000) + 0xFFFF) & -0x10000
-    factor = tl.rsqrt(largest.to(tl.float32, bitcast=True)) * LIMIT
-    steps = tl.minimum(tl.reshape(tl.sqrt(sizes) * factor[:, None], offsets.shape), LIMIT)
+    per_root = repeat(tl.rsqrt(largest.to(tl.float32, bitcast=True)), SCALE_SPAN)
+    limit, bits = fixed_point_factor(LIMIT, DTYPE), values.to(tl.int32, bitcast=True)
     if DTYPE.is_int_signed():
-        sign_bit = values.to(tl.int32, bitcast=True) & -0x80000000
-        steps = (steps.to(tl.int32, bitcast=True) | sign_bit).to(tl.float32, bitcast=True)
+        limit = (limit.to(tl.int32, bitcast=True) | bits & -0x80000000).to(tl.float32, bitcast=True)
+        steps = to_fixed_point(saturate(tl.sqrt(tl.abs(values)) * per_root), limit, draws, DTYPE)
+    else:  # The rule has usually taken this root already.
+        steps = to_fixed_point(saturate(tl.sqrt(values) * per_root), limit, draws, DTYPE)
+        steps = tl.maximum(steps, tl.minimum(bits, 1 << 16))  # Code 1, if it is positive.
+    codes = integer_part(steps, DTYPE)
+    if BITS == 8:
+        tl.store(pointer + offsets, codes, mask=inside)
     else:
-        steps = tl.maximum(steps, (values > 0).to(tl.float32))
-    tl.store(pointer + offsets, to_integer(steps, draws, DTYPE), mask=inside)
-    scales = (largest >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
-    tl.store(scale_ptr + tl.arange(0, SPANS), scales, mask=spans_inside(inside, SPANS))
+        low, high = tl.split(tl.reshape(codes, (LENGTH // 2, 2)))
+        pairs = (low & 15) | (high << 4)
+        tl.store(pointer + tl.arange(0, LENGTH // 2), pairs, mask=any_inside(inside, 2))
+
+    # All who share a scale store it. Handing it to one would take shared memory and barriers.
+    SHARERS: tl.constexpr = SCALE_SPAN // LANES
+    scales = repeat((largest >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True), SHARERS)
+    spans = tl.arange(0, LENGTH // LANES) // SHARERS
+    tl.store(scale_ptr + spans, scales, mask=any_inside(inside, LANES))
 
 
 @triton.jit
-def spans_inside(inside: tl.tensor, SPANS: tl.constexpr) -> tl.tensor:
+def repeat(values: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
+    LENGTH: tl.constexpr = values.shape[0]
+    return tl.reshape(tl.broadcast_to(values[:, None], (LENGTH, TIMES)), (LENGTH * TIMES,))
+
+
+@triton.jit
+def any_inside(inside: tl.tensor, SPAN: tl.constexpr) -> tl.tensor:
+    """The mask for a tensor that has one element for every `SPAN` of the block's."""
     if inside is None:
-        result = tl.full((SPANS,), True, tl.int1)
+        result = tl.full((), True, tl.int1)
     else:
-        result = tl.max(tl.reshape(inside.to(tl.int32), (SPANS, SCALE_SPAN)), 1) > 0
+        result = tl.max(tl.reshape(inside.to(tl.int32), (inside.shape[0] // SPAN, SPAN)), 1) > 0
     return result
 
 

@@ -153,10 +153,21 @@ INLINE void store_corrected(
     store_integer(correction, i, steps > -limit ? steps : -limit, noise, multiplier);
 }
 
-// Neighbours share a scale, so 8-bit codes are unpacked before a block's loop and packed after it.
+// Neighbours share a scale, so codes are unpacked before a block's loop and packed after it.
 
-INLINE void unpack_block_scaled(block codes, block scales, float *values, int length) {
-    float limit = largest_code(codes.dtype);
+INLINE void unpack_block_scaled(block codes, block scales, int bits, float *values, int length) {
+    float limit = largest_code(codes.dtype) >> (8 - bits);
+    uint8_t bytes[BLOCK];
+    if (bits == 4) {
+        const uint8_t *pairs = codes.data;
+        int sign = codes.dtype == int8 ? 8 : 0;
+#pragma omp simd
+        for (int i = 0; i < (length + 1) / 2; i++) {
+            bytes[2 * i] = ((pairs[i] & 15) ^ sign) - sign;
+            bytes[2 * i + 1] = ((pairs[i] >> 4) ^ sign) - sign;
+        }
+        codes.data = bytes;
+    }
     for (int span = 0; span * SCALE_SPAN < length; span++) {
         float scale = load_plain(scales, span) * (1 / (limit * limit));
 #pragma omp simd
@@ -170,10 +181,12 @@ INLINE void unpack_block_scaled(block codes, block scales, float *values, int le
 }
 
 INLINE void pack_block_scaled(
-    block codes, block scales, float *values, int length, const int64_t *row, int64_t start,
-    uint32_t multiplier
+    block codes, block scales, int bits, float *values, int length, const int64_t *row,
+    int64_t start, uint32_t multiplier
 ) {
-    float limit = largest_code(codes.dtype), factors[BLOCK];
+    float limit = largest_code(codes.dtype) >> (8 - bits), factors[BLOCK];
+    uint8_t bytes[BLOCK + 1], *pairs = codes.data;
+    if (bits == 4) codes.data = bytes;
     for (int i = length; i % SCALE_SPAN; i++) values[i] = 0;
     for (int span = 0; span * SCALE_SPAN < length; span++) {
         uint32_t largest = 0;
@@ -197,6 +210,12 @@ INLINE void pack_block_scaled(
         else
             steps = values[i] > 0 ? (steps > 1 ? steps : 1) : 0;
         store_integer(codes, i, steps, element_noise(row, start, i), multiplier);
+    }
+    if (bits == 4) {
+        bytes[length] = 0;
+#pragma omp simd
+        for (int i = 0; i < (length + 1) / 2; i++)
+            pairs[i] = (bytes[2 * i] & 15) | bytes[2 * i + 1] << 4;
     }
 }
 

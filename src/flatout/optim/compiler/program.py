@@ -12,7 +12,7 @@ import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from flatout.optim.compiler.graph import Node, in_order
+from flatout.optim.compiler.graph import ZERO, Node, in_order
 from flatout.optim.compiler.tracing import Call, ScalarSlot, Slot, Trace
 
 # A stage's input buffer is known by its call and position, and its output by its node.
@@ -39,6 +39,20 @@ class Round:
     def results(self) -> list[Node]:
         summands = (total.args[0] for total in self.sums)
         return [*(slot.new for slot in self.stores), *summands, *self.fills.values()]
+
+    @property
+    def condition(self) -> Node | None:
+        """The scalar without which the pass only adds up zeros, and need not read the tensor."""
+        terms = [total.args[0] for total in self.sums]
+        if (
+            self.stores
+            or self.fills
+            or any(x.op != "where" or x.args[2] is not ZERO for x in terms)
+        ):
+            return None
+        conditions = _scalars(x.args[0] for x in terms)
+        is_shared = len(conditions) == 1 and all(x.args[0] is conditions[0] for x in terms)
+        return conditions[0] if is_shared and not any(x in self.loads for x in terms) else None
 
     @functools.cached_property
     def given_scalars(self) -> list[Node]:

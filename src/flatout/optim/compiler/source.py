@@ -7,13 +7,13 @@ Constants are written in, not passed: Triton builds a launcher in C, in half a s
 different list of parameters.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 import torch
 
 from flatout.optim.compiler import graph
 from flatout.optim.compiler.graph import Node
-from flatout.optim.compiler.program import Program, Round
+from flatout.optim.compiler.program import Buffer, Program, Round
 from flatout.optim.compiler.table import Columns, Tile
 from flatout.optim.compiler.tracing import STEP, Slot
 from flatout.optim.executor.formats import BlockScaled, Corrected, Plain
@@ -54,7 +54,7 @@ def update_block(row, start, offsets, inside, sums, {stacks}LANES: tl.constexpr)
 {body}
     return sums
 
-@triton.jit
+@triton.jit(do_not_specialize={sizes})
 def optimizer_pass(table_ptr, owners_ptr, partials_ptr, {stacks}):
     BLOCK: tl.constexpr = {tile.block}
     SLICE: tl.constexpr = {tile.slice}
@@ -62,7 +62,7 @@ def optimizer_pass(table_ptr, owners_ptr, partials_ptr, {stacks}):
     block = tl.program_id(0)
     row = table_ptr + tl.load(owners_ptr + block) * {width}
     start = (block - tl.load(row + FIRST_BLOCK)) * BLOCK
-    length = tl.maximum(tl.minimum(tl.load(row + LIVE_LENGTH) - start, BLOCK), 0).to(tl.int32)
+    length = tl.maximum(tl.minimum(tl.load(row + LIVE_LENGTH) - start, BLOCK), 0).to(tl.int32){skip}
     sums = ({zeros})
     if (length == BLOCK) & (tl.load(row + IS_ALIGNED) != 0){stack_is_aligned}:
         sums = update_block(row, start, tl.arange(0, BLOCK), None, sums, {stacks}LANES)
@@ -194,12 +194,24 @@ def _scalar_state_pointer(name: str, columns: Columns) -> str:
 
 
 def pass_source(
-    program: Program, columns: Columns, tile: Tile, index: int, grad_dtype: torch.dtype, lanes: int
+    program: Program,
+    columns: Columns,
+    tile: Tile,
+    index: int,
+    grad_dtype: torch.dtype,
+    lanes: int,
+    outers: Mapping[Buffer, int],
 ) -> str:
-    """The pass kernel of round `index`. All loads come first, to be in flight together."""
+    """The pass kernel of round `index`. All loads come first, to be in flight together.
+
+    The buffers in `outers` are outer products, whose rows are whole runs of the given length. Each
+    adds its right factor to the kernel's pointers, and then its height and its runs to the numbers.
+    """
     current, body = program.rounds[index], _Body()
     stacks = {buffer: f"stack_{at}_ptr" for at, buffer in enumerate(current.buffers)}
     in_stack = {key: f"locate_in_stack({ptr}, row, start, LANES)" for key, ptr in stacks.items()}
+    factors = {x: (f"right_{at}_ptr", f"height_{at}", f"runs_{at}") for at, x in enumerate(outers)}
+    sizes = [name for names in factors.values() for name in names[1:]]
 
     pointers = {}
     for slot in {slot.name: slot for slot in (*current.loads.values(), *current.stores)}.values():
@@ -211,6 +223,9 @@ def pass_source(
         elif node is graph.GRAD:
             pointer = f"locate(row + GRAD, start, {_type(grad_dtype)}, LANES)"
             body.define(node, f"load_plain({pointer}, offsets, inside)")
+        elif node in outers:
+            operands = _leading([stacks[node], *factors[node], str(outers[node])])
+            body.define(node, f"load_outer({operands}row, start, offsets, inside)")
         elif node.op == "output":
             body.define(node, f"load_plain({in_stack[node]}, offsets, inside)")
     body.say("floats = row.to(tl.pointer_type(tl.float32))")
@@ -232,9 +247,15 @@ def pass_source(
     if current.sums:
         terms = (f"zero_outside({body.names[node.args[0]]}, inside)" for node in current.sums)
         body.say(f"sums = ({_leading(f'sums[{at}] + tl.sum({x})' for at, x in enumerate(terms))})")
+    skip = ""
+    if current.condition is not None:
+        word = f"row.to(tl.pointer_type(tl.float32)) + {columns.coefficients[current.condition]}"
+        skip = f"\n    length = tl.where(tl.load({word}) != 0, length, 0)"
     return _PASS_KERNEL.format(
         body=body,
-        stacks=_leading(stacks.values()),
+        stacks=_leading([*stacks.values(), *(names[0] for names in factors.values()), *sizes]),
+        sizes=sizes,
+        skip=skip,
         stack_is_aligned=" & (tl.load(row + STACK_OFFSET) % LANES == 0)" if stacks else "",
         width=columns.width,
         tile=tile,
@@ -259,9 +280,13 @@ def _locate(body: _Body, slot: Slot, columns: Columns) -> str:
     names = []
     for part in slot.format.parts:
         column = columns.addresses[slot.name + part.suffix]
-        start, lanes = ("start", "LANES") if part.span == 1 else (f"start // {part.span}", "1")
+        start, lanes = "start", "LANES"
+        if part.span > 1:
+            start, lanes = f"start // {part.span}", f"(LANES + {part.span - 1}) // {part.span}"
         names.append(f"column_{column}_ptr")
         body.say(f"{names[-1]} = locate(row + {column}, {start}, {_type(part.dtype)}, {lanes})")
+    if isinstance(slot.format, BlockScaled):
+        names += (str(slot.format.bits), "LANES")
     return ", ".join(names)
 
 

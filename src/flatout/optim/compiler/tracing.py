@@ -30,6 +30,7 @@ Settings = Mapping[str, Any]
 Initial = float | Callable[[Tensor], Tensor]
 
 STEP = "step"
+STATE_PREFIX = "state prefix"  # An override, with which the names of new state then begin.
 
 
 @dataclass
@@ -48,6 +49,7 @@ class Slot(ScalarSlot):
     """The parameter, or a piece of state with a number for each of its elements."""
 
     format: Format
+    is_offloaded: bool = False  # It lies in host memory.
 
     @property
     def keys(self) -> list[str]:
@@ -201,13 +203,15 @@ class Step:
         """
         check_choice("kind", kind, get_args(Kind))
         slots, scalar_slots = self._trace.slots, self._trace.scalar_slots
+        name = self._overrides.get(STATE_PREFIX, "") + name
         name = _unused(name, slots.keys() | scalar_slots.keys())
         if kind == "scalar":
             old = graph.node("scalar_state", payload=name)
             scalar_slots[name] = ScalarSlot(name, old, old, init, optional)
             return State(scalar_slots[name], self)
         old = graph.stored(name)
-        slots[name] = Slot(name, old, old, init, optional, self._format(kind))
+        storage, is_offloaded = self._format(kind), self.enabled("offload_state")
+        slots[name] = Slot(name, old, old, init, optional, storage, is_offloaded)
         return State(slots[name], self)
 
     def average(self, name: str, x: Operand, beta: Operand, *, kind: Kind = "mean") -> Value:

@@ -28,7 +28,7 @@ from flatout.optim.executor.shards import (
     local_like,
     sharding_of,
 )
-from flatout.optim.executor.stages import Stack
+from flatout.optim.executor.stages import Outer, Stack
 from flatout.optim.executor.watch import watch_tensor
 from flatout.runtime.backend import use_kernel
 from flatout.runtime.compiling import rehearsing
@@ -118,6 +118,7 @@ class Batch:
                 self.stack.count += 1
                 self.stack.extras = extras
                 self.stack.grads = grads.tensors  # type: ignore[assignment]
+                self.stack.grad_addresses = getattr(self._runner, "grad_table", None)
             yield from self._run_rounds()
             for shard, copy in self._copies:
                 shard.copy_(copy)
@@ -144,12 +145,12 @@ class Batch:
     def _run_rounds(self) -> Run:
         runner = self._runner
         totals: dict[Node, Scalar] = {}
-        buffers: dict[Buffer, Tensor] = {}
+        buffers: dict[Buffer, Any] = {}  # Tensors, and for kernels also `Outer`s.
         for index, current in enumerate(self.program.rounds):
             if index and current.scalars:
                 runner.compute_scalars(index, totals)
             if current.totals:  # Other stacks run meanwhile, and may share scratch memory.
-                buffers = {key: buffer.clone() for key, buffer in buffers.items()}
+                buffers = {key: _cloned(buffer) for key, buffer in buffers.items()}
             for node in current.totals:
                 total = yield node.payload, runner.scalar(node.args[0])
                 totals[node] = total.to(self._device, wide_dtype(self._device))
@@ -176,21 +177,31 @@ class Batch:
             dtype = call.dtype or self.stack.dtype
             buffers[call, position] = call.stage.allocate(self.stack, position, dtype)
 
-    def _call_stage(self, call: Call, buffers: dict[Buffer, Tensor]) -> None:
+    def _call_stage(self, call: Call, buffers: dict[Buffer, Any]) -> None:
         assert self.stack is not None
         inputs = [
             buffers.pop((call, position)) if node.elementwise else self._runner.scalar(node)
             for position, node in enumerate(call.inputs)
         ]
         results = call.stage(self.stack, *inputs)
-        results = (results,) if isinstance(results, Tensor) else results or ()
+        results = (results,) if isinstance(results, Tensor | Outer) else results or ()
         for node, result in zip(call.outputs, results, strict=True):
+            if isinstance(result, Outer):
+                # Kernels divide an element's index by the width, which is quick only in 32 bits.
+                if self._has_kernels and math.prod(self.stack.shape) < 2**31:
+                    buffers[node] = Outer(*map(Tensor.contiguous, result))
+                    continue
+                result = result.left * result.right
             if result.numel() != math.prod(self.stack.shape) or result.device != self._device:
                 raise ValueError(
                     f"a stage returned shape {tuple(result.shape)} on {result.device}; "
                     f"it must have the size of {self.stack.shape}, on {self._device}"
                 )
             buffers[node] = result.contiguous()
+
+
+def _cloned(buffer: Tensor | Outer) -> Tensor | Outer:
+    return Outer(*map(torch.clone, buffer)) if isinstance(buffer, Outer) else buffer.clone()
 
 
 def _operands(

@@ -30,8 +30,11 @@ ECC_FORMATS = {
     "fp16+16": (torch.float16, torch.int16),
 }
 PARAM = "param"  # The name under which the parameter itself is read and written.
-SCALE_SPAN = 32  # How many 8-bit codes share a scale.
+INT4: torch.dtype = torch.int4  # type: ignore[attr-defined]
+CODE_BITS = {torch.int8: 8, INT4: 4}  # The values of `state_dtype` that ask for codes.
+SCALE_SPAN = 32  # How many codes share a scale.
 CORRECTION, SCALE = "_correction", "_scale"
+SCALES = {8: SCALE, 4: "_4bit" + SCALE}  # Bytes hold either, so the scale's key tells which.
 
 
 class Part(NamedTuple):
@@ -53,7 +56,10 @@ class Format(ABC):
 
     @abstractmethod
     def decode(self, parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-        """The values, as `dtype`. The result may be the stored tensor itself."""
+        """The values, as `dtype`. The result may be the stored tensor itself.
+
+        Where the last byte of packed codes is half empty, there is one value too many.
+        """
 
     @abstractmethod
     def encode(self, parts: Sequence[Tensor], values: Tensor, draws: Tensor | None) -> None:
@@ -114,26 +120,42 @@ class Corrected(Format):
 
 @dataclass(frozen=True)
 class BlockScaled(Format):
-    """8-bit codes for ±√(|x| / scale), where the scale is the largest |x| of 32 neighbours.
+    """Codes for ±√(|x| / scale), where the scale is the largest |x| of 32 neighbours.
 
     The root spends the codes where the values are. A positive square never rounds to zero, which
-    would leave a step divided by nothing but eps.
+    would leave a step divided by nothing but eps. A byte has its first 4-bit code in its low half.
     """
 
     dtype: torch.dtype
+    bits: int = 8
 
     @property
     def parts(self) -> tuple[Part, ...]:
-        return (Part("", self.dtype), Part(SCALE, torch.bfloat16, SCALE_SPAN))
+        codes = Part("", self.dtype, 8 // self.bits)
+        return (codes, Part(SCALES[self.bits], torch.bfloat16, SCALE_SPAN))
+
+    @property
+    def largest_code(self) -> int:
+        return 2 ** (self.bits - self.dtype.is_signed) - 1
 
     def decode(self, parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-        codes, scales = parts
+        codes, scales = self.unpacked(parts[0]), parts[1]
         return self.scaled(codes, scales.to(dtype).repeat_interleave(SCALE_SPAN)[: len(codes)])
 
     def scaled(self, codes: Tensor, scales: Tensor) -> Tensor:
-        """The values of `codes`, given a scale for each."""
+        """The values of unpacked `codes`, given a scale for each."""
         roots = codes.to(scales.dtype)
-        return roots * roots.abs() * (scales / torch.iinfo(self.dtype).max ** 2)
+        return roots * roots.abs() * (scales / self.largest_code**2)
+
+    def unpacked(self, codes: Tensor) -> Tensor:
+        """A byte for each code."""
+        return codes if self.bits == 8 else torch.stack([codes << 4, codes], 1).view(-1) >> 4
+
+    def packed(self, codes: Tensor) -> Tensor:
+        if self.bits == 8:
+            return codes
+        low, high = torch.nn.functional.pad(codes, (0, len(codes) % 2)).view(-1, 2).unbind(1)
+        return low & 15 | high << 4
 
     def encode(self, parts: Sequence[Tensor], values: Tensor, draws: Tensor | None) -> None:
         codes, scales = parts
@@ -145,14 +167,14 @@ class BlockScaled(Format):
         largest = (largest.view(torch.int32) + 0xFFFF).bitwise_and_(-0x10000).view(torch.float32)
         scales.copy_(largest)
 
-        limit = torch.iinfo(self.dtype).max
+        limit = self.largest_code
         steps = (sizes / largest[:, None]).view(-1)[: len(values)].sqrt_().mul_(limit)
         steps = steps.clamp_max_(limit)
         if self.dtype.is_signed:
             steps = steps.copysign_(values)
         else:
             steps = torch.where(values > 0, steps.clamp_min_(1), 0)
-        codes.copy_(_to_integer(steps, draws, self.dtype))
+        codes.copy_(self.packed(_to_integer(steps, draws, self.dtype)))
 
 
 def _to_integer(steps: Tensor, draws: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -164,7 +186,7 @@ def _to_integer(steps: Tensor, draws: Tensor | None, dtype: torch.dtype) -> Tens
 
 
 def check_storage(option: Callable[[str], Any]) -> None:
-    check_choice("state_dtype", option("state_dtype"), (*FLOATS, torch.int8, None))
+    check_choice("state_dtype", option("state_dtype"), (*FLOATS, *CODE_BITS, None))
     for name in ("ecc", "param_ecc"):
         check_choice(name, option(name), (*ECC_FORMATS, None))
 
@@ -193,8 +215,9 @@ def choose_format(
         asked = torch.bfloat16 if asked is torch.float16 else asked
     if ecc:
         return Corrected(*ECC_FORMATS[ecc], stochastic=stochastic)
-    if asked is torch.int8:
-        return BlockScaled(torch.uint8 if kind == "square" else torch.int8, stochastic=stochastic)
+    if asked in CODE_BITS:
+        codes = torch.uint8 if kind == "square" else torch.int8
+        return BlockScaled(codes, CODE_BITS[asked], stochastic=stochastic)
     if asked is not None:
         dtype = asked
     elif dtype is torch.float16 and kind != "param":
@@ -209,8 +232,9 @@ def choose_format(
 def found_format(state: Mapping[str, Any], name: str) -> Format:
     """The format in which `state` holds `name`, which may not be the one now asked for."""
     dtype = state[name].dtype
-    if name + SCALE in state and not dtype.is_floating_point:
-        return BlockScaled(dtype)
+    for bits, suffix in SCALES.items():
+        if name + suffix in state and not dtype.is_floating_point:
+            return BlockScaled(dtype, bits)
     if name + CORRECTION in state:
         return Corrected(dtype, state[name + CORRECTION].dtype)
     return Plain(dtype.to_real())
@@ -226,7 +250,7 @@ def read(param: Tensor, state: StateDict, name: str) -> Tensor:
         values = values.clone()
     if param.is_complex():
         values = torch.view_as_complex(values.view(-1, 2))
-    return values.view(param.shape)
+    return values[: param.numel()].view(param.shape)
 
 
 def write(param: Tensor, state: StateDict, name: str, values: Tensor) -> None:
@@ -244,7 +268,7 @@ def encode_into(storage: Format, targets: Sequence[Tensor], values: Tensor) -> N
     if len(targets) == 1:
         targets[0].copy_(values)
         return
-    row_major = [target.contiguous() for target in targets]
+    row_major = [target.to(values.device).contiguous() for target in targets]
     storage.encode(list(map(flat, row_major)), values.reshape(-1), None)
     for target, encoded in zip(targets, row_major, strict=True):
         target.copy_(encoded)

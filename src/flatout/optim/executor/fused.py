@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import linecache
+import math
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -15,8 +16,11 @@ from flatout.optim.compiler.graph import Node
 from flatout.optim.compiler.program import Buffer, Program
 from flatout.optim.compiler.source import pass_source, scalar_source, writer_source
 from flatout.optim.compiler.table import Column, Columns, lanes_for, tile_setting
+from flatout.optim.executor.offload import Pipeline
 from flatout.optim.executor.runner import Gradients, Operands, Scalar, fill_table
+from flatout.optim.executor.stages import Outer
 from flatout.runtime.cache import cached
+from flatout.runtime.compiling import rehearsing
 from flatout.runtime.device import is_capturing
 from flatout.runtime.integers import ceil_div
 from flatout.runtime.launch import Launch
@@ -50,18 +54,23 @@ class FusedRunner:
         self._partials = torch.empty(self._blocks * sums, dtype=torch.float32, device=device)
         self._collected: Tensor | None = None
         self._grad_addresses = b""
-        self._grad_table = self._table
+        self.grad_table = self._table
         self._captured_grad_tables: set[Tensor] = set()
+        self._pipeline: Pipeline | None = None
+        if self._blocks and any(slot.is_offloaded for slot in program.slots):
+            self._pipeline = Pipeline(program, operands, self._tile.block, upload)
 
     def begin(self, grads: Gradients, hypers: Mapping[Node, Scalar]) -> bool:
         addresses, capturing = grads.addresses, is_capturing(self._device)
         if addresses != self._grad_addresses:
             words = torch.frombuffer(bytearray(addresses), dtype=torch.int64)
-            self._grad_table = upload(words, self._device)
+            self.grad_table = upload(words, self._device)
             # A captured upload has not happened, so no other step may count on it.
             self._grad_addresses = b"" if capturing else addresses
         if capturing:  # The graph will read this table for as long as it lives.
-            self._captured_grad_tables.add(self._grad_table)
+            self._captured_grad_tables.add(self.grad_table)
+        if self._pipeline is not None:
+            self._pipeline.begin(addresses)
         self.compute_scalars(0, hypers)
         return True
 
@@ -70,7 +79,7 @@ class FusedRunner:
         collected, self._collected = self._collected, None
         tensors = [
             self._table,
-            self._grad_table,
+            self.grad_table,
             self._partials if collected is None else collected,
         ]
         key: Hashable = index
@@ -99,24 +108,46 @@ class FusedRunner:
     def scalar(self, node: Node) -> Tensor:
         return self._doubles[:, self._columns.carried[node]]
 
-    def make_pass(self, index: int, buffers: Mapping[Buffer, Tensor]) -> None:
+    def make_pass(self, index: int, buffers: Mapping[Buffer, Tensor | Outer]) -> None:
         if not self._blocks:
             return
         current = self._program.rounds[index]
-        stacks = [buffers[buffer] for buffer in current.buffers]
-        key = ("pass", index, *[(stack.dtype, stack.data_ptr() % 16) for stack in stacks])
+        stacks, rights, outers = [], [], {}
+        sizes: list[int] = []
+        for buffer in current.buffers:
+            stack = buffers[buffer]
+            if isinstance(stack, Outer):
+                outers[buffer] = run = math.gcd(
+                    stack.right.shape[-1], lanes_for([stack.left.dtype])
+                )
+                rights.append(stack.right)
+                sizes += (stack.left.shape[-2], stack.right.shape[-1] // run)
+                stack = stack.left
+            stacks.append(stack)
+        stacks += rights
+        key = ("pass", index, *outers.items(), *[(x.dtype, x.data_ptr() % 16) for x in stacks])
         if key not in self._launches:
-            grad_dtype = self._operands.grad_dtype
-            slots = [*current.loads.values(), *current.stores]
-            dtypes = [part.dtype for slot in slots for part in slot.format.parts]
-            lanes = lanes_for([grad_dtype, *dtypes, *(stack.dtype for stack in stacks)])
-            if any(stack.data_ptr() % 16 for stack in stacks):
-                lanes = 1
-            source = pass_source(self._program, self._columns, self._tile, index, grad_dtype, lanes)
-            self._launches[key] = Launch(
-                _define(source, "optimizer_pass"), (self._blocks,), num_warps=self._tile.warps
-            )
-        self._launches[key].run((self._table, self._row_of_block, self._partials, *stacks))
+            self._launches[key] = self._pass_launch(index, stacks, outers)
+        launch = self._launches[key]
+        if self._pipeline is None or rehearsing():
+            launch.run((self._table, self._row_of_block, self._partials, *stacks), *sizes)
+            return
+        for table, owners, first in self._pipeline.chunks(current, self._table):
+            partials = self._partials[first * len(current.sums) :]
+            launch.run((table, owners, partials, *stacks), *sizes, programs=len(owners))
+
+    def _pass_launch(self, index: int, stacks: list[Tensor], outers: dict[Buffer, int]) -> Launch:
+        current, grad_dtype = self._program.rounds[index], self._operands.grad_dtype
+        slots = [*current.loads.values(), *current.stores]
+        dtypes = [part.dtype for slot in slots for part in slot.format.parts]
+        lanes = lanes_for([grad_dtype, *dtypes, *(stack.dtype for stack in stacks)])
+        if any(stack.data_ptr() % 16 for stack in stacks):
+            lanes = 1
+        source = pass_source(
+            self._program, self._columns, self._tile, index, grad_dtype, lanes, outers
+        )
+        kernel = _define(source, "optimizer_pass")
+        return Launch(kernel, (self._blocks,), num_warps=self._tile.warps)
 
     def local_sums(self, index: int) -> Tensor:
         shape = (len(self._operands.lengths), len(self._program.rounds[index].sums))

@@ -14,7 +14,7 @@ from flatout.optim.compiler import graph
 from flatout.optim.compiler.graph import Node
 from flatout.optim.compiler.instructions import LENGTH, Instruction, execute, instructions_for, sign
 from flatout.optim.compiler.program import Buffer, Program, Round
-from flatout.optim.compiler.tracing import STEP
+from flatout.optim.compiler.tracing import STEP, Slot
 from flatout.optim.executor import noise
 from flatout.optim.executor.formats import flat
 from flatout.optim.executor.runner import Gradients, Operands, Scalar
@@ -52,6 +52,20 @@ class _Piece(NamedTuple):
     start_in_stack: int
     parts: dict[str, list[Tensor]]
 
+    def decoded(self, slot: Slot, dtype: torch.dtype) -> Tensor:
+        values = slot.format.decode(self.parts[slot.name], dtype)
+        return values if len(values) == self.length else values[: self.length]
+
+    def on(self, device: torch.device) -> _Piece:
+        """The same, with copies of the parts that are elsewhere."""
+        parts = {name: [x.to(device) for x in each] for name, each in self.parts.items()}
+        return self._replace(parts=parts)
+
+    def take(self, other: _Piece, slots: Sequence[Slot]) -> None:
+        for slot in slots:
+            for own, new in zip(self.parts[slot.name], other.parts[slot.name], strict=True):
+                own.copy_(new)
+
     def of_stack(self, stack: Tensor) -> Tensor:
         return stack.view(-1).narrow(0, self.start_in_stack, self.length)
 
@@ -69,6 +83,7 @@ class ReferenceRunner:
         self._device = device = operands.device
         self._dtype = working_dtype(operands.dtype)
         on_host = device.type == "cpu"
+        self._is_offloaded = any(slot.is_offloaded for slot in program.slots)
         in_numpy = on_host and wide_dtype(device) is torch.float64
         self._scalars = (_HostScalars if in_numpy else _DeviceScalars)(program, operands)
         self._instructions = [instructions_for(each, on_host=on_host) for each in program.rounds]
@@ -111,11 +126,12 @@ class ReferenceRunner:
             self._sums = torch.zeros(shape, dtype=wide_dtype(self._device), device=self._device)
             sums = dict(zip(current.sums, self._sums, strict=True))
         for position, (row, grad) in enumerate(self._grads.items()):
-            for piece in self._pieces[row]:
+            for at_home in self._pieces[row]:
+                piece = at_home.on(self._device) if self._is_offloaded else at_home
                 values = {key: column[position] for key, column in coefficients}
                 values[LENGTH] = piece.length
                 for node, slot in current.loads.items():
-                    values[node] = slot.format.decode(piece.parts[slot.name], self._dtype)
+                    values[node] = piece.decoded(slot, self._dtype)
                 for node in leaves:
                     values[node] = self._leaf(node, piece, grad, buffers)
                 execute(instructions, values)
@@ -124,6 +140,8 @@ class ReferenceRunner:
                 for buffer, node in current.fills.items():
                     piece.of_stack(buffers[buffer]).copy_(values[node])
                 self._store(current, piece, values, keys[position] if keys else None)
+                if piece is not at_home:
+                    at_home.take(piece, current.stores)
         for node, total in sums.items():
             self._scalars.set(node, total)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +16,16 @@ from flatout.runtime.precision import working_dtype
 T = TypeVar("T")
 
 _STACK_ELEMENTS = 2**26
+
+
+class Outer(NamedTuple):
+    """A stage's result as `left * right`, of shapes `[..., m, 1]` and `[..., 1, n]`.
+
+    Kernels multiply the two as they go, so the product takes no memory.
+    """
+
+    left: Tensor
+    right: Tensor
 
 
 class Stage:
@@ -43,7 +53,10 @@ class Stage:
         """Raise `ValueError` if a checkpoint's entry does not fit `param`."""
 
     def __call__(self, stack: Stack, *inputs: Any, **unused: Any) -> Any:
-        """Map `[n, ...]` buffers, which may be overwritten, and `[n]` scalars to such buffers."""
+        """Map `[n, ...]` buffers, which may be overwritten, and `[n]` scalars to such buffers.
+
+        A result may also be an `Outer`.
+        """
         raise NotImplementedError
 
 
@@ -56,6 +69,7 @@ class Stack:
         count: The number of this step, from 1. Only stacks of stateful stages keep it.
         seeds: For each parameter, an integer that follows from the `seed` option.
         grads: This step's raw gradients.
+        grad_addresses: Where they lie, as int64 on the device, if the passes run as kernels.
         extras: What the optimizer passes to its stages for this step, if anything.
         workspace: The scratch memory that the stages last used, which this keeps alive.
         graphs: The CUDA graphs that replay the stages' launches in that memory.
@@ -83,6 +97,7 @@ class Stack:
         )
         self.count = 0
         self.grads: Sequence[Tensor] = ()
+        self.grad_addresses: Tensor | None = None
         self.extras: Any = None
         self.workspace: object = None
         self.graphs: dict[Hashable, Any] = {}
@@ -126,16 +141,17 @@ class Stack:
         rows = [state[name] for state in self.states]
         if len(self._parts(name)) > 1:
             rows = [read(p, state, name) for p, state in zip(self.params, self.states, strict=True)]
-        return torch.cat([row.view(-1) for row in rows]).to(self.dtype).view(self.shape)
+        pieces = [row.view(-1).to(self.device) for row in rows]
+        return torch.cat(pieces).to(self.dtype).view(self.shape)
 
     def write(self, name: str, values: Tensor) -> None:
         """Replace elementwise state, rounding to nearest."""
         pieces = values.reshape(-1).split([param.numel() for param in self.params])
-        if len(self._parts(name)) == 1:
+        if len(self._parts(name)) == 1 and self.states[0][name].device == self.device:
             private.foreach_copy_([state[name].view(-1) for state in self.states], pieces)
             return
         for param, state, piece in zip(self.params, self.states, pieces, strict=True):
-            write(param, state, name, piece)
+            write(param, state, name, piece.view(param.shape))
 
     def _parts(self, name: str) -> tuple[Part, ...]:
         return found_format(self.states[0], name).parts

@@ -10,7 +10,7 @@ from flatout.optim.compiler.tracing import STEP, ScalarSlot, Slot
 from flatout.optim.executor.formats import (
     CORRECTION,
     PARAM,
-    SCALE,
+    SCALES,
     Part,
     StateDict,
     Strides,
@@ -21,6 +21,7 @@ from flatout.optim.executor.formats import (
     walking_strides,
     with_strides,
 )
+from flatout.optim.executor.offload import is_offloaded, offloaded
 from flatout.optim.executor.shards import is_sharded, local, spread_like, whole
 from flatout.runtime.device import is_capturing
 from flatout.runtime.integers import ceil_div
@@ -43,6 +44,8 @@ def complete_state(program: Program, param: Tensor, state: StateDict) -> None:
         if not _is_in_place(slot, shard, shards, strides):
             _refuse_during_capture(param)
             _rebuild(slot, shard, shards, strides)
+            if slot.is_offloaded:
+                shards.update({key: offloaded(shards[key]) for key in slot.keys})
     if shards is not state:
         for key in state.keys() - shards.keys():
             del state[key]
@@ -76,7 +79,9 @@ def _complete_scalar(slot: ScalarSlot, param: Tensor, state: StateDict) -> None:
 
 def _is_in_place(slot: Slot, param: Tensor, state: StateDict, strides: Strides) -> bool:
     expected = {part.suffix: part for part in slot.format.parts}
-    for suffix in (CORRECTION, SCALE) if slot.name == PARAM else ("", CORRECTION, SCALE):
+    if slot.name in state and found_format(state, slot.name).parts[0].span != expected[""].span:
+        return False
+    for suffix in (CORRECTION,) if slot.name == PARAM else ("", CORRECTION, *SCALES.values()):
         part, tensor = expected.get(suffix), state.get(slot.name + suffix)
         if part is None or tensor is None:
             if part is not None or (tensor is not None and suffix == CORRECTION):
@@ -88,7 +93,12 @@ def _is_in_place(slot: Slot, param: Tensor, state: StateDict, strides: Strides) 
                 f"state {slot.name + suffix!r} has shape {tuple(tensor.shape)}; "
                 f"it must be {tuple(shape)}, to fit its parameter"
             )
-        if tensor.device != param.device or tensor.dtype.to_real() is not part.dtype:
+        is_home = (
+            is_offloaded(tensor, param.device)
+            if slot.is_offloaded
+            else tensor.device == param.device
+        )
+        if not is_home or tensor.dtype.to_real() is not part.dtype:
             return False
         if not has_strides(tensor, strides if part.span == 1 else (1,)):
             return False
@@ -115,7 +125,8 @@ def _rebuild(slot: Slot, param: Tensor, state: StateDict, strides: Strides) -> N
         encode_into(slot.format, targets, torch.full_like(param, first, dtype=dtype))
     state.pop(name + CORRECTION, None)
     if name in state and not state[name].dtype.is_floating_point:
-        state.pop(name + SCALE, None)
+        for suffix in SCALES.values():
+            state.pop(name + suffix, None)
     for part, target in zip(parts, targets, strict=True):
         if name + part.suffix != PARAM:
             state[name + part.suffix] = target

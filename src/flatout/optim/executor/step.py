@@ -21,7 +21,7 @@ from flatout.optim.compiler.graph import Value
 from flatout.optim.compiler.program import Program
 from flatout.optim.compiler.tracing import STEP, Rule, Settings, Step, trace
 from flatout.optim.executor.batch import Batch, GradOf, Member, Run, check_grad, own_grad
-from flatout.optim.executor.formats import PARAM, StateDict
+from flatout.optim.executor.formats import CODE_BITS, PARAM, StateDict
 from flatout.optim.executor.noise import parameter_seed
 from flatout.optim.executor.shards import is_fsdp1_piece, is_sharded, local, sharding_of
 from flatout.optim.executor.state import complete_state, strides_for
@@ -433,7 +433,7 @@ def _scoped(name: tuple[str, str], group_index: int) -> Hashable:
 
 
 def _touches_only_given_rows(group: dict[str, Any]) -> bool:
-    return group["state_dtype"] is not torch.int8 and not any(
+    return not (group["state_dtype"] in CODE_BITS or group.get("offload_state")) and not any(
         isinstance(setting, Tensor) or setting for setting in map(group.get, REACH_ALL_ROWS)
     )
 

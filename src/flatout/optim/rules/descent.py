@@ -5,6 +5,7 @@ from torch import Tensor
 
 from flatout.optim.compiler.graph import Value, maximum, norm, signbit, where
 from flatout.optim.compiler.tracing import State, Step, rounded_to_nearest
+from flatout.optim.rules.geometry import norm_of_difference
 
 
 def descend(update: Value, step: Step) -> Value:
@@ -102,9 +103,9 @@ def hyperball(update: Value, step: Step) -> Value:
     present = norm(step.param)
     was_edited = abs(present - first.value) > first.value * step.measure(_norm_rounding)
     first.value = radius = where(was_edited & (first.value != 0), present, first.value)
-    length = where(radius > 0, radius / maximum(norm(update), 1e-12), 1)
-    moved = step.param - update * (step.lr * length)
-    step.param = moved * where(radius > 0, radius / maximum(norm(moved), 1e-12), 1)
+    rate = step.lr * where(radius > 0, radius / maximum(norm(update), 1e-12), 1)
+    size = maximum(norm_of_difference(step.param, update, rate), 1e-12)
+    step.param = (step.param - update * rate) * where(radius > 0, radius / size, 1)
     return update
 
 

@@ -12,6 +12,17 @@ def graft(size: Value, direction: Value) -> Value:
     return direction * (norm(size) / maximum(norm(direction), _LEAST_GRAFTED_NORM))
 
 
+def norm_of_difference(x: Value, y: Value, factor: Value) -> Value:
+    """‖x − factor·y‖, from sums that need not wait for the scalar `factor`.
+
+    Only where they cancel, and would leave noise, does the difference cost a pass of its own.
+    """
+    squares = sum_of(x * x) + factor * factor * sum_of(y * y)
+    derived = squares - 2 * factor * sum_of(x * y)
+    cancels, difference = ~(derived * 16 >= squares), x - y * factor
+    return sqrt(where(cancels, sum_of(where(cancels, difference * difference, 0)), derived))
+
+
 def grafted_sign(update: Value, step: Step) -> Value:
     """The update's signs, at the update's norm."""
     return graft(update, sign(update))
@@ -20,9 +31,9 @@ def grafted_sign(update: Value, step: Step) -> Value:
 def orthogonal_to_param(update: Value, step: Step) -> Value:
     """The part orthogonal to the parameter, at the same norm (arXiv 2501.04697). Reads `eps`."""
     param = step.param
-    along = sum_of(param * update) / (sum_of(param * param) + step.hyper("eps"))
-    # The rest's norm is summed afresh: derived, it would cancel to noise for a parallel update.
-    return graft(update, update - param * along)
+    along = sum_of(update * param) / (sum_of(param * param) + step.hyper("eps"))
+    size = maximum(norm_of_difference(update, param, along), _LEAST_GRAFTED_NORM)
+    return (update - param * along) * (norm(update) / size)
 
 
 def suds(update: Value, step: Step) -> Value:
