@@ -12,7 +12,11 @@ def flags(
         Names, typer.Option(help="A class to time, such as AdamW or Muon. Repeatable.")
     ] = None,
     library: Annotated[
-        Names, typer.Option(help="flatout, torch or heavyball. Repeatable; by default all present.")
+        Names,
+        typer.Option(
+            help="flatout, torch, heavyball, optimi, torchao, bitsandbytes or flashoptim. "
+            "Repeatable; by default all present."
+        ),
     ] = None,
     dtype: Annotated[
         Names, typer.Option(help="float32, bfloat16 or float16. Repeatable; by default float32.")

@@ -1,4 +1,4 @@
-"""Optimizer steps, against torch's and HeavyBall's."""
+"""Optimizer steps, against torch's and those of other libraries."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,6 +16,7 @@ from flatout.bench.suites.optimizer.workloads import (
     parse_shape,
     workload_shapes,
 )
+from flatout.optim.executor.formats import INT4
 from flatout.runtime.checks import check_choice
 
 Names = list[str] | None
@@ -25,6 +26,8 @@ _DTYPE_LABELS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 _STORAGE: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
     "bf16+8 weights, 8-bit": (torch.bfloat16, {"param_ecc": "bf16+8", "state_dtype": torch.int8}),
     "fp32 weights, 8-bit": (torch.float32, {"state_dtype": torch.int8}),
+    "bf16 weights, 8-bit": (torch.bfloat16, {"state_dtype": torch.int8}),
+    "bf16 weights, 4-bit": (torch.bfloat16, {"state_dtype": INT4}),
     **{
         f"{high}+{low} throughout": (
             _DTYPES[high],
@@ -110,6 +113,9 @@ def _survey(peers: Peers, device: torch.device, small: bool) -> Iterator[Case]:
         for workload in ("square", "gpt2"):
             scenario = replace(adamw(workload), dtype=dtype, options=options)
             scenarios[f"adamw storage/{workload}, {title}"] = scenario
+    for workload in ("square", "gpt2", "lora") if device.type == "cuda" else ():
+        scenario = replace(adamw(workload), options={"offload_state": True})
+        scenarios[f"adamw host state/{workload} fp32"] = scenario
     for name in sorted(STATE_COUNTS.keys() - {"AdamW"}):
         for workload, label in large[:1] if small else large:
             scenario = replace(adamw(workload, label), optimizer=name)

@@ -7,14 +7,16 @@ import math
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from flatout import optim
 from flatout.bench.case import Candidate, Case, Work
+from flatout.bench.suites.optimizer.peers import BareCopies, peers_for
 from flatout.bench.suites.optimizer.workloads import (
+    CHECKED_STEPS,
     Make,
     Peers,
     Scenario,
@@ -23,7 +25,7 @@ from flatout.bench.suites.optimizer.workloads import (
     updates,
 )
 from flatout.compat import heavyball as compat
-from flatout.optim.executor.formats import ECC_FORMATS, SCALE_SPAN
+from flatout.optim.executor.formats import CODE_BITS, ECC_FORMATS, SCALE_SPAN
 from flatout.runtime.backend import backend
 from flatout.runtime.private import foreach_abs_, foreach_mul_, set_grad
 
@@ -36,8 +38,28 @@ STATE_COUNTS = {
     **dict.fromkeys(("Adadelta", "Adamax", "Rprop"), 2),
     **dict.fromkeys(("AdEMAMix", "SUDSAdamW", "MSAMLaProp"), 3),
 }
+
+
+class Reads(NamedTuple):
+    """How many tensors of the parameter's size a step must read. Each is written at most once."""
+
+    grads: int
+    weights: int
+    states: int
+
+
+# A norm must be known before the elements that it scales, so these rules come back for them. The
+# second count is for 16-bit state, which has lost the exact average: that is worked out again.
+READS_IN_PASSES = {
+    "Adafactor": (Reads(3, 2, 0), Reads(3, 2, 0)),
+    "HyperBallAdamW": (Reads(2, 2, 2), Reads(2, 2, 2)),
+    "LaPropOrtho": (Reads(1, 2, 3), Reads(2, 2, 4)),
+    "MSAMLaProp": (Reads(1, 1, 4), Reads(2, 1, 5)),
+    "OrthoLaProp": (Reads(2, 2, 2), Reads(2, 2, 2)),
+    "SignLaProp": (Reads(1, 1, 3), Reads(2, 1, 4)),
+    "SUDSAdamW": (Reads(3, 1, 7), Reads(3, 1, 7)),
+}
 _FUSED_IN_TORCH = ("SGD", "Adam", "AdamW")
-_CHECKED_STEPS = 3
 # Large beside the parameters, so that an update stands clear of their rounding in 16 bits.
 _COMMON = {"lr": 0.02, "weight_decay": 0.01}
 # For the same end, HyperBall needs another rate as its own is relative to the parameters, ADOPT
@@ -65,9 +87,10 @@ def step_case(name: str, scenario: Scenario, peers: Peers, device: torch.device)
         candidates=candidates,
         reference=partial(_trajectory, partial(_oracle, scenario)),
         tolerance=_tolerance(scenario),
-        bytes=round(count * _bytes_per_parameter(scenario)),
+        # With host state the link is the limit, and the bare copies measure it.
+        bytes=None if _is_offloaded(scenario) else round(count * _bytes_per_parameter(scenario)),
         stateful=True,
-        checked_calls=_CHECKED_STEPS,
+        checked_calls=CHECKED_STEPS,
         observe=updates,
         per=("parameter", count),
     )
@@ -88,10 +111,16 @@ def _candidates(
     if "flatout" in peers.libraries:
         make = partial(getattr(optim, name), **_settings(scenario), **scenario.options)
         yield "flatout", candidate(make, ours=True)
+    if _is_offloaded(scenario):
+        if "flatout" in peers.libraries:
+            copies = partial(BareCopies, round(count * _state_size(scenario) * STATE_COUNTS[name]))
+            yield "copies alone", candidate(copies, reference=lambda params, _: params)
+        return
     if "torch" in peers.libraries and hasattr(torch.optim, name):
+        reads = _reads(scenario)
         traits: dict[str, Any] = {
             "reference": partial(_trajectory, partial(_torch, scenario)),
-            "bytes": count * scenario.dtype.itemsize * (3 + 2 * STATE_COUNTS[name]),
+            "bytes": count * scenario.dtype.itemsize * (sum(reads) + 1 + STATE_COUNTS[name]),
         }
         if (
             scenario.dtype is torch.float16
@@ -110,6 +139,13 @@ def _candidates(
         only_fused = scenario.dtype is torch.float16 if peers.fused is None else peers.fused
         if not (can_fuse and only_fused):
             yield "torch", candidate(partial(_torch, scenario), capturable=False, **traits)
+        if name == "Adafactor":  # Alone among torch's, it goes tensor by tensor unless asked.
+            make = partial(_torch, scenario, foreach=True)
+            yield "torch foreach", candidate(make, capturable=False, **traits)
+    for library, make_peer, weight_size in peers_for(scenario, _settings(scenario), device):
+        if library in peers.libraries:
+            size = round(count * _bytes_per_parameter(scenario, weight_size))
+            yield library, candidate(make_peer, requires=library, bytes=size, capturable=False)
     if "heavyball" in peers.libraries and name in compat.__all__ and not scenario.options:
         settings = {**_COMMON, "lr": _settings(scenario)["lr"], "consume_grad": False}
         if name == "NAdam":  # Its coupled decay has the wrong sign.
@@ -170,11 +206,11 @@ def _stepper(make: Make, fresh_grads: bool, params: list[Tensor], grads: list[Te
 
     def step() -> list[Tensor]:
         call = next(calls)
-        if 0 < call < _CHECKED_STEPS:  # A constant gradient would hide mistakes in the averages.
+        if 0 < call < CHECKED_STEPS:  # A constant gradient would hide mistakes in the averages.
             for each in sets:
                 foreach_abs_(each)
                 foreach_mul_(each, -0.5 if call == 1 else 4.0)
-        if fresh_grads or call < _CHECKED_STEPS:
+        if fresh_grads or call < CHECKED_STEPS:
             # This is timed with the step, for every library alike, so it is done as one loop in C.
             deque(map(set_grad, params, sets[call % len(sets)]), maxlen=0)
         optimizer.step()
@@ -186,27 +222,44 @@ def _stepper(make: Make, fresh_grads: bool, params: list[Tensor], grads: list[Te
 def _trajectory(make: Make, params: list[Tensor], grads: list[Tensor]) -> list[Tensor]:
     with backend("reference"):
         step = _stepper(make, False, [x.clone() for x in params], [x.clone() for x in grads])
-        return [step() for _ in range(_CHECKED_STEPS)][-1]
+        return [step() for _ in range(CHECKED_STEPS)][-1]
 
 
 def _tolerance(scenario: Scenario) -> float:
-    if scenario.options.get("state_dtype") is torch.int8:
-        return 6e-2
+    if bits := CODE_BITS.get(scenario.options.get("state_dtype", scenario.dtype)):
+        return {8: 6e-2, 4: 0.3}[bits]
     return 1e-4 if scenario.dtype is torch.float32 and not scenario.options.get("ecc") else 3e-2
 
 
-def _bytes_per_parameter(scenario: Scenario) -> float:
-    """The gradient read, and the parameter and its state read and written."""
-    options, size = scenario.options, scenario.dtype.itemsize
+def _is_offloaded(scenario: Scenario) -> bool:
+    return bool(scenario.options.get("offload_state"))
 
-    def ecc_size(name: str) -> int:
-        return sum(dtype.itemsize for dtype in ECC_FORMATS[options[name]])
 
-    weight = ecc_size("param_ecc") if "param_ecc" in options else size
-    state: float = 4 if scenario.dtype is torch.float16 else size
-    if "ecc" in options:
-        state = ecc_size("ecc")
-    elif options.get("state_dtype") is torch.int8:
-        state = 1 + torch.bfloat16.itemsize / SCALE_SPAN
-    reads_of_grad = 2 if "max_grad_norm" in options else 1
-    return size * reads_of_grad + 2 * (weight + state * STATE_COUNTS[scenario.optimizer])
+def _reads(scenario: Scenario) -> Reads:
+    if scenario.optimizer in READS_IN_PASSES:
+        return READS_IN_PASSES[scenario.optimizer][_state_size(scenario) < 4]
+    return Reads(1, 1, STATE_COUNTS[scenario.optimizer])
+
+
+def _ecc_size(name: str) -> int:
+    return sum(dtype.itemsize for dtype in ECC_FORMATS[name])
+
+
+def _state_size(scenario: Scenario) -> float:
+    if "ecc" in scenario.options:
+        return _ecc_size(scenario.options["ecc"])
+    if bits := CODE_BITS.get(scenario.options.get("state_dtype", scenario.dtype)):
+        return bits / 8 + torch.bfloat16.itemsize / SCALE_SPAN
+    return 4 if scenario.dtype is torch.float16 else scenario.dtype.itemsize
+
+
+def _bytes_per_parameter(scenario: Scenario, weight_size: int | None = None) -> float:
+    """What must be read, and the parameter and its state written once."""
+    options, size, reads = scenario.options, scenario.dtype.itemsize, _reads(scenario)
+    if weight_size is None:
+        weight_size = _ecc_size(options["param_ecc"]) if "param_ecc" in options else size
+    return (
+        size * (reads.grads + ("max_grad_norm" in options))
+        + weight_size * (reads.weights + 1)
+        + _state_size(scenario) * (reads.states + STATE_COUNTS[scenario.optimizer])
+    )

@@ -13,7 +13,8 @@ from flatout.runtime.checks import check_choice
 Shape = tuple[int, ...]
 Make = Callable[[list[Tensor]], Any]
 
-LIBRARIES = ("flatout", "torch", "heavyball")
+LIBRARIES = ("flatout", "torch", "heavyball", "optimi", "torchao", "bitsandbytes", "flashoptim")
+CHECKED_STEPS = 3
 WORKLOADS = ("square", "gpt2", "gpt2-matrices", "lora")
 
 
