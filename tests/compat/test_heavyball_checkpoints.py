@@ -25,7 +25,8 @@ theirs = pytest.importorskip("heavyball")
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*max_lr", "ignore:It's recommended", "ignore:rank")
 
-NAMES = [name for name in ours.__all__ if name not in ("SAMWrapper", "SplitOpt")]
+NAMES = [name for name in ours.__all__ if name[0].isupper()]
+NAMES = [name for name in NAMES if name not in ("SAMWrapper", "SplitOpt")]
 SHAPES = [(6, 6), (6, 6), (5,), (6, 2, 3)]
 # HeavyBall records nothing that tells these apart.
 LAPROPS = {"LaProp", "SignLaProp", "OrthoLaProp", "LaPropOrtho", "MuonLaProp"}

@@ -1,5 +1,6 @@
 """Trajectories of the matrix presets against HeavyBall itself, uncompiled and in float64."""
 
+import functools
 import inspect
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 from flatout.compat import heavyball as ours
 from flatout.optim.matrix import probes
+from flatout.optim.matrix.psgd.optimizers import KRON_SETTINGS
 from support.accuracy import relative_error
 from support.matrix_problems import MUONS, PSGDS, SOAPS
 
@@ -81,8 +83,10 @@ def test_all_39_classes_are_there():
         for name, value in vars(theirs).items()
         if inspect.isclass(value) and issubclass(value, torch.optim.Optimizer)
     }
-    assert classes - {"SOAPBase", "PSGDBase"} == set(ours.__all__)
-    assert len(ours.__all__) == 39
+    assert classes - {"SOAPBase", "PSGDBase"} == {
+        name for name in ours.__all__ if name[0].isupper()
+    }
+    assert len(classes) == 39 + 2
 
 
 @pytest.mark.parametrize("name", [*MUONS, *SOAPS, *PSGDS])
@@ -234,3 +238,74 @@ def test_wrappers():
 
     for build in (sam, split):
         assert relative_error(train(ours, build), train(theirs, build)) < 1e-6
+
+
+def graft_by_group_norm(outputs):
+    sizes, directions = outputs
+    total = sum(x.square().sum() for x in sizes).sqrt()
+    return [x * (total / x.norm()) for x in directions]
+
+
+def average(outputs):
+    return [(first + second) / 2 for first, second in zip(*outputs, strict=True)]
+
+
+def chain_of(chainable, links):
+    """A link is a transform's name, that with keywords, or branches with their merge."""
+    for link in links:
+        match link:
+            case str():
+                yield getattr(chainable, link)
+            case (name, dict() as keywords):
+                yield functools.partial(getattr(chainable, name), **keywords)
+            case (branches, merge):
+                yield chainable.Parallel([list(chain_of(chainable, x)) for x in branches], merge)
+
+
+def chained(library, links, params, update_clipping=None, **settings):
+    class Own(library.chainable.BaseOpt):
+        precond_schedule = 0.5
+
+    common = {"lr": 0.01, "betas": (0.8, 0.9), "weight_decay": 0.1, "multi_tensor": True}
+    fns = tuple(chain_of(library.chainable, links))
+    return Own(params, common | settings, update_clipping=update_clipping, fns=fns)
+
+
+GRAFTED = [([["scale_by_adam"], ["identity"]], graft_by_group_norm)]
+SOAP_SETTINGS = {"shampoo_beta": 0.9, "max_precond_dim": 8, "precondition_1d": False}
+PSGD_SETTINGS = {**KRON_SETTINGS, "q_dtype": "float64"}
+
+
+@pytest.mark.parametrize(
+    ("links", "settings"),
+    [
+        (GRAFTED, {"caution": True, "warmup_steps": 3, "update_clipping": "trust_region_clip_"}),
+        (GRAFTED, {"multi_tensor": False, "mars": True, "mars_gamma": 0.2}),
+        (
+            ["mars", "exp_avg", "palm_beta2", "scale_by_adam"],
+            {"mars_gamma": 0.1, "beta2_scale": 0.7},
+        ),
+        (["heavyball_momentum", "sign", "nesterov_ema", ("sign", {"graft": False})], {"beta": 0.5}),
+        (["scale_by_laprop", "scale_by_ademamix"], {"betas": (0.8, 0.9, 0.95), "alpha": 2.0}),
+        (["nesterov_ema", ("orthogonalize_update", {"scale_mode": "graft"})], {}),
+        ([([["exp_avg", "orthogonalize_update"], ["orthogonalize_update"]], average)], {}),
+        (["exp_avg", "scale_by_soap", "nesterov_ema"], SOAP_SETTINGS),
+        (["exp_avg", "scale_by_psgd", "sign"], PSGD_SETTINGS),
+    ],
+)
+def test_chains(same_draws, links, settings, monkeypatch):
+    for library in (ours, theirs):
+        make = functools.partial(chained, library, links)
+        monkeypatch.setattr(library, "Own", make, raising=False)
+    assert difference("Own", FULL_RANK, same_draws, **settings) < 1e-5
+
+
+def test_a_transform_that_is_appended_to_soap(same_draws, monkeypatch):
+    def extended(library, params, **settings):
+        optimizer = library.SOAP(params, precondition_frequency=1, **settings)
+        optimizer.fns = [*optimizer.fns, library.chainable.orthogonalize_update]
+        return optimizer
+
+    for library in (ours, theirs):
+        monkeypatch.setattr(library, "Own", functools.partial(extended, library), raising=False)
+    assert difference("Own", FULL_RANK, same_draws) < 1e-5

@@ -1,5 +1,6 @@
 """HeavyBall 3.2.1's optimizers, as presets of `flatout.optim`. See docs/migration.md."""
 
+from flatout.compat.heavyball import chainable, utils
 from flatout.compat.heavyball.elementwise import (
     ADOPT,
     SGD,
@@ -42,6 +43,7 @@ from flatout.compat.heavyball.matrix import (
     SOAPAdEMAMix,
     SOAPNAdam,
 )
+from flatout.compat.heavyball.utils import capture_param_shapes
 from flatout.optim import SplitOpt
 
 __all__ = [
@@ -84,4 +86,7 @@ __all__ = [
     "SignLaProp",
     "SplitOpt",
     "UnscaledAdamW",
+    "capture_param_shapes",
+    "chainable",
+    "utils",
 ]

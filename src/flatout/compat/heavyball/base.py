@@ -11,9 +11,9 @@ Arguments that are ignored:
 
 Arguments that are refused:
 
-- `orig_shapes` other than `None`. For matrix optimizers, shard with FSDP2.
+- `orig_shapes` that are no longer the parameters'. For matrix optimizers, shard with FSDP2.
 - A `storage_dtype` other than float32, bfloat16, float16 or float64.
-- `chainable.use_default` as a value: leave the argument out.
+- `chainable.use_default`, which is not there: leave the argument out.
 - `hessian_approx`, `hvp_interval` and the finite-difference switches, except in `PSGDKron`,
   `LATHER` and `PSGDLRA`.
 - As in HeavyBall, `palm` and `beta2_scale` in `SGD`, `AdEMAMix`, `Scion` and the PSGD family.
@@ -63,6 +63,7 @@ from flatout.compat.heavyball import checkpoints
 from flatout.optim import Optimizer, rules
 from flatout.optim.compiler.tracing import STEP
 from flatout.optim.executor.batch import GradOf
+from flatout.optim.executor.shards import is_sharded
 from flatout.optim.executor.stages import Stack, Stage
 from flatout.optim.modern import check_family_settings
 from flatout.optim.options import Conventions, check_hyper
@@ -152,7 +153,7 @@ class HeavyBall(Conventions):
         name = str(group["storage_dtype"]).removeprefix("torch.")
         check_choice("storage_dtype", name, _STORAGE_DTYPES)
         group["state_dtype"] = _STORAGE_DTYPES[name]
-        check_choice("orig_shapes", group["orig_shapes"], (None,))
+        _check_shapes(group)
         super().check_group(group)
         check_family_settings(group)
         check_hyper("mars_gamma", group["mars_gamma"], below=1)
@@ -180,6 +181,20 @@ class HeavyBall(Conventions):
     def converted(self, optimizer: Optimizer, checkpoint: dict[str, Any]) -> dict[str, Any]:
         is_theirs = "heavyball" in checkpoint
         return checkpoints.converted(optimizer, checkpoint) if is_theirs else checkpoint
+
+
+def _check_shapes(group: dict[str, Any]) -> None:
+    """Check `orig_shapes`, and drop them: ids mean nothing in a checkpoint."""
+    shapes = group["orig_shapes"] or {}
+    if not isinstance(shapes, Mapping):
+        raise TypeError(f"orig_shapes is {shapes!r}; it must come from capture_param_shapes")
+    for param in group["params"]:
+        if not is_sharded(param) and tuple(shapes.get(id(param), param.shape)) != param.shape:
+            raise ValueError(
+                f"orig_shapes has {shapes[id(param)]} for a parameter of shape "
+                f"{tuple(param.shape)}; it must keep its shape, as it does under FSDP2"
+            )
+    group["orig_shapes"] = None
 
 
 def _count_missed_step(optimizer: Optimizer, params: list[Tensor]) -> None:

@@ -106,6 +106,8 @@ def converted(optimizer: Optimizer, saved: Mapping[str, Any]) -> dict[str, Any]:
         )
     saved_groups = checkpoint.saved_groups(saved, optimizer.param_groups)
     groups, state, kind = [], {}, optimizer._kind()
+    if kind not in _TRANSFORMS:
+        raise ValueError("HeavyBall's checkpoint of a chain of your own cannot be loaded")
     try:
         shared = _mapping("'heavyball'", saved["heavyball"])
         for theirs, own in zip(saved_groups, optimizer.param_groups, strict=True):

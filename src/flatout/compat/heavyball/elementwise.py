@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from flatout.compat.heavyball.base import HeavyBall
-from flatout.optim import Optimizer, modern, rules
+from flatout.compat.heavyball.chains import Chained
+from flatout.optim import modern, rules
 from flatout.optim.modern import ScheduleFreeModes, SwappingModes
 from flatout.optim.options import Betas, check_hyper
 from flatout.optim.rules import Step, Value
@@ -32,7 +33,7 @@ class _Unclipped(HeavyBall):
 _UNCLIPPED = _Unclipped()
 
 
-class _AdamLike(Optimizer, conventions=HeavyBall(), betas=2):
+class _AdamLike(Chained, conventions=HeavyBall(), betas=2):
     def __init__(
         self,
         params: ParamsT,
@@ -255,7 +256,7 @@ def _heavy_ball(update: Value, step: Step) -> Value:
     return velocity.value
 
 
-class SGD(Optimizer, rule=_heavy_ball, conventions=HeavyBall(), lacks=("palm", "beta2_scale")):
+class SGD(Chained, rule=_heavy_ball, conventions=HeavyBall(), lacks=("palm", "beta2_scale")):
     """m ← βm + g, with decoupled decay."""
 
     def __init__(

@@ -11,6 +11,7 @@ from torch.optim.optimizer import ParamsT
 
 from flatout import optim
 from flatout.compat.heavyball.base import HeavyBall
+from flatout.compat.heavyball.chains import Chained
 from flatout.compat.heavyball.checkpoints import with_balls
 from flatout.compat.heavyball.elementwise import AdamW, fixed_laprop
 from flatout.optim import rules, wrappers
@@ -75,8 +76,8 @@ class _MatrixConventions(HeavyBall):
         return lambda update, step: step._whole(_StackwiseListFunction(choice), update)
 
 
-_MATRIX = _MatrixConventions()
-_ITERATION: dict[str, Any] = {
+MATRIX = _MatrixConventions()
+ITERATION: dict[str, Any] = {
     "ns_coefficients": "heavyball",
     "ns_steps": 5,
     "matrix_view": "flatten",
@@ -84,7 +85,7 @@ _ITERATION: dict[str, Any] = {
 }
 
 
-class _Orthogonal(MatrixOptimizer, conventions=_MATRIX, keywords=_ITERATION):
+class _Orthogonal(Chained, MatrixOptimizer, conventions=MATRIX, keywords=ITERATION):
     def __init__(
         self,
         params: ParamsT,
@@ -173,7 +174,7 @@ _UNUSED = {"precond_grad_accum": False}
 _UNUSED_BY_NADAM = _UNUSED | {"decoupled_weight_decay": False}
 
 
-class SOAP(optim.SOAP, conventions=_MATRIX, keywords=_UNUSED):
+class SOAP(Chained, optim.SOAP, conventions=MATRIX, keywords=_UNUSED):
     """`flatout.optim.SOAP`, with HeavyBall's flags and conventions."""
 
 
@@ -181,11 +182,11 @@ class SOLP(SOAP, rule=SoapRule(fixed_laprop)):
     """`flatout.optim.SOLP`, with HeavyBall's flags and conventions."""
 
 
-class SOAPNAdam(optim.SOAPNAdam, conventions=_MATRIX, keywords=_UNUSED_BY_NADAM):
+class SOAPNAdam(Chained, optim.SOAPNAdam, conventions=MATRIX, keywords=_UNUSED_BY_NADAM):
     """`flatout.optim.SOAPNAdam`, with HeavyBall's flags and conventions."""
 
 
-class SOAPAdEMAMix(optim.SOAPAdEMAMix, conventions=_MATRIX, keywords=_UNUSED):
+class SOAPAdEMAMix(Chained, optim.SOAPAdEMAMix, conventions=MATRIX, keywords=_UNUSED):
     """`flatout.optim.SOAPAdEMAMix`, with HeavyBall's flags and conventions."""
 
 
@@ -193,7 +194,7 @@ class KLSOAP(SOAP, rule=SoapRule(rules.adam, kl=True)):
     """`flatout.optim.KLSOAP`, with HeavyBall's flags and conventions."""
 
 
-class KLShampoo(optim.KLShampoo, conventions=_MATRIX, keywords=_UNUSED):
+class KLShampoo(Chained, optim.KLShampoo, conventions=MATRIX, keywords=_UNUSED):
     """`flatout.optim.KLShampoo`, with HeavyBall's flags and conventions."""
 
 
@@ -225,23 +226,7 @@ _UNCLIPPED = {"q_dtype": "float32"}
 _CLIPPED = _UNCLIPPED | {"update_clipping": "trust_region_clip_"}
 
 
-class _PSGD(PSGD, conventions=_MATRIX, lacks=("palm", "beta2_scale")):
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 0.001,
-        beta: float | None = None,
-        betas: tuple[float, float] = (0.9, 0.999),
-        weight_decay: float = 0.0,
-        **flags: Any,
-    ) -> None:
-        betas = betas if beta is None else (beta, *betas[1:])
-        self._build(params, flags, lr=lr, betas=betas, weight_decay=weight_decay)
-
-    def _is_hessian_step(self, step: int, interval: int) -> bool:
-        """HeavyBall has this the wrong way round, so its default interval of 1 means never."""
-        return not super()._is_hessian_step(step, interval)
-
+class PooledStart(MatrixOptimizer):
     def _pooled_moments(self, grad_of: GradOf, pairs: Pairs) -> dict[Tensor, Tensor]:
         """A group's Kronecker factors of one shape start at one scale, whoever owns them."""
         moments: dict[Tensor, Tensor] = {}
@@ -258,6 +243,24 @@ class _PSGD(PSGD, conventions=_MATRIX, lacks=("palm", "beta2_scale")):
                     mean = sums.mean() / params[0].numel()
                     moments |= dict.fromkeys(map(self._present_tensor, params), mean)
         return moments
+
+
+class _PSGD(Chained, PooledStart, PSGD, conventions=MATRIX, lacks=("palm", "beta2_scale")):
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 0.001,
+        beta: float | None = None,
+        betas: tuple[float, float] = (0.9, 0.999),
+        weight_decay: float = 0.0,
+        **flags: Any,
+    ) -> None:
+        betas = betas if beta is None else (beta, *betas[1:])
+        self._build(params, flags, lr=lr, betas=betas, weight_decay=weight_decay)
+
+    def _is_hessian_step(self, step: int, interval: int) -> bool:
+        """HeavyBall has this the wrong way round, so its default interval of 1 means never."""
+        return not super()._is_hessian_step(step, interval)
 
 
 def _fourth_powers(param: Tensor, grad: Any, pairs: Pairs) -> Tensor:
