@@ -58,6 +58,7 @@ def test_every_hint_is_checked(kernels, monkeypatch):
     ops.cummax(torch.randn(40, 64), 0)
     image = torch.randn(1, 3, 5, 7, requires_grad=True)
     ops.grid_sample(image, torch.rand(1, 4, 6, 2)).sum().backward()
+    ops.interpolate(image, (6, 9), mode="bilinear").sum().backward()
     for start in (0, 1):  # Tensors that are aligned, and that are not.
         for make in (optim.AdamW, optim.Muon):
             weight = torch.randn(16 * 24 + start)[start:].view(16, 24).requires_grad_()
