@@ -29,6 +29,14 @@ def test_qr_of_well_and_badly_conditioned_matrices_in_one_stack(backend, device)
         assert relative_error(basis, right) < 3e-5 + 1e-6 * condition
 
 
+def test_qr_of_a_tall_matrix_of_several_blocks(backend, device):
+    stack = torch.randn(1, 200, 70, device=device)
+    expected = positive_qr(stack)
+    basis, found = orthonormalize(stack)
+    assert found.all()
+    assert relative_error(basis, expected) < 3e-5
+
+
 def test_a_failed_qr_keeps_the_old_basis(backend, device):
     basis = positive_qr(torch.randn(2, 20, 20)).float().contiguous().to(device)
     factor = torch.randn(2, 20, 20, device=device)

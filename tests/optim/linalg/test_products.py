@@ -5,6 +5,7 @@ from flatout.optim.linalg.products import (
     empty_padded,
     gram,
     multiply_along,
+    multiply_axes,
     product,
 )
 from support.accuracy import relative_error
@@ -78,6 +79,17 @@ def test_every_axis_of_a_tensor(backend, device, axis):
     assert (
         relative_error(x.movedim(axis + 1, 1).flatten(2), factor.double() @ vectors) < SPLIT_ERROR
     )
+
+
+@pytest.mark.parametrize(
+    ("shape", "triangle"), [((2, 19, 9), None), ((2, 140, 24), "upper"), ((2, 24, 140), "lower")]
+)
+def test_both_sides_of_a_matrix(backend, device, shape, triangle):
+    x = torch.randn(shape, device=device)
+    left, right = (torch.randn(len(x), side, side, device=device) for side in shape[1:])
+    expected = masked(left, triangle) @ x.double() @ masked(right, triangle).mT
+    multiply_axes(x, {0: left, 1: right}, triangle)
+    assert relative_error(x, expected) < SPLIT_ERROR
 
 
 @pytest.mark.quick

@@ -8,11 +8,8 @@ import itertools
 import torch
 from torch import Tensor
 
-from flatout.optim.linalg.products import (
-    largest_entry,
-    product,
-    select_rows,
-)
+from flatout.optim.linalg.products import largest_entry, product
+from flatout.optim.linalg.rows import Term, row_dots, weighted_sum
 from flatout.runtime.backend import use_kernel
 from flatout.runtime.cache import cached
 from flatout.runtime.device import device_facts
@@ -57,7 +54,7 @@ def _eigenvectors(matrix: Tensor) -> Tensor:
 
 def eigenvalues(factor: Tensor, basis: Tensor) -> Tensor:
     """The factor's Rayleigh quotient at each basis vector."""
-    return product(basis, factor).mul_(basis).sum(2)
+    return row_dots(product(basis, factor.mT), basis)
 
 
 def shifted_power_step(factor: Tensor, basis: Tensor, least_shift: float) -> Tensor:
@@ -68,14 +65,17 @@ def shifted_power_step(factor: Tensor, basis: Tensor, least_shift: float) -> Ten
     """
     side = basis.shape[1]
     shift = max(least_shift, min(64 * side * torch.finfo(basis.dtype).eps, 0.125))
-    images = product(basis, factor)
-    values = (images * basis).sum(2)
-    images.div_(largest_entry(values)[:, None, None]).add_(basis, alpha=shift)
+    images = product(basis, factor.mT)
+    values = row_dots(images, basis)
     order = values.argsort(dim=1, descending=True, stable=True)
-    images = select_rows(images, order)
+    scales = largest_entry(values).reciprocal()
+    images = weighted_sum(
+        Term(images, scales, order), Term(basis, torch.full_like(scales, shift), order)
+    )
     columns, found = orthonormalize(images.mT)
-    stepped = select_rows(columns.mT, order.argsort(dim=1))
-    return torch.where(found[:, None, None], stepped, basis, out=stepped)
+    places = torch.arange(side, device=order.device).expand_as(order)
+    undoing = torch.empty_like(order).scatter_(1, order, places)
+    return _where_found(found & (scales > 0), columns.mT, undoing, basis)
 
 
 def sorted_power_step(factor: Tensor, basis: Tensor) -> Tensor:
@@ -84,13 +84,17 @@ def sorted_power_step(factor: Tensor, basis: Tensor) -> Tensor:
     images.div_(images.abs().amax(2, keepdim=True))
     columns, found = orthonormalize(images.mT)
     order = eigenvalues(factor, columns.mT).argsort(dim=1, descending=True, stable=True)
-    stepped = select_rows(columns.mT, order)
-    stepped *= torch.where((stepped * basis).sum(2, keepdim=True) < 0, -1, 1)
-    return torch.where(found[:, None, None], stepped, basis, out=stepped)
+    stepped = _where_found(found, columns.mT, order, basis)
+    return stepped.mul_(torch.where(row_dots(stepped, basis) < 0, -1, 1)[:, :, None])
+
+
+def _where_found(found: Tensor, rows: Tensor, order: Tensor, basis: Tensor) -> Tensor:
+    weights = found.to(basis.dtype)
+    return weighted_sum(Term(rows, weights, order), Term(basis, 1 - weights))
 
 
 def orthonormalize(stack: Tensor) -> tuple[Tensor, Tensor]:
-    """The Q of each square matrix's QR with a positive diagonal, and whether it was found.
+    """The Q of each tall or square matrix's QR with a positive diagonal, and whether it was found.
 
     `stack` is overwritten, and its entries must be of a size that can be squared. The kernel path
     repeats shifted Cholesky QR until each matrix is orthogonal. The device decides that: a later
@@ -101,7 +105,7 @@ def orthonormalize(stack: Tensor) -> tuple[Tensor, Tensor]:
         basis *= torch.where(triangle.diagonal(dim1=1, dim2=2) < 0, -1, 1)[:, None]
         return basis, basis.isfinite().all(dim=(1, 2))
 
-    count, side, _ = stack.shape
+    count, _, side = stack.shape
     padded = _padded(stack)
     gram = padded[:, :side, :side]
     diagonal = gram.diagonal(dim1=1, dim2=2)
@@ -112,7 +116,8 @@ def orthonormalize(stack: Tensor) -> tuple[Tensor, Tensor]:
         if attempt:
             _reset_padding(padded, side)
         product(stack.mT, stack, out=gram, weights=active, symmetric=True)
-        raised_by = diagonal * shift
+        # With the floor, a column of zeros stays one and does not spoil the others.
+        raised_by = (diagonal * shift).clamp_min_(1e-30)
         diagonal += raised_by
         for column in range(-1, blocks):
             rows = 1 if column < 0 else blocks
@@ -160,8 +165,8 @@ def _join_inverses(upper: Tensor, inverse: Tensor, edges: list[int]) -> None:
 
 
 def _padded(stack: Tensor) -> Tensor:
-    """Room for `stack` in whole blocks, the rest being the identity's."""
-    count, side, _ = stack.shape
+    """Room for a square on each matrix's columns in whole blocks, the rest being the identity's."""
+    count, _, side = stack.shape
     padded = stack.new_empty((count, round_up(side, _BLOCK), round_up(side, _BLOCK)))
     _reset_padding(padded, side)
     return padded

@@ -30,6 +30,30 @@ def _banded_tile(index: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor
 
 
 @triton.jit
+def _longest_first(
+    index: tl.tensor,
+    row_tiles: tl.tensor,
+    column_tiles: tl.tensor,
+    left_part: tl.tensor,
+    right_part: tl.tensor,
+) -> tl.tuple:
+    """A triangle makes some tiles' sums short. Those go last, so that all programs end together."""
+    row = tl.where(left_part == DENSE, index % row_tiles, index // column_tiles)
+    column = tl.where(left_part == DENSE, index // row_tiles, index % column_tiles)
+    row = tl.where(left_part == TO_DIAGONAL, row_tiles - 1 - row, row)
+    return row, tl.where(right_part == TO_DIAGONAL, column_tiles - 1 - column, column)
+
+
+@triton.jit
+def _store_split(
+    high_ptrs: tl.tensor, to_low: tl.tensor, value: tl.tensor, inside: tl.tensor
+) -> None:
+    high = narrow(value, tl.bfloat16)
+    tl.store(high_ptrs, high, inside)
+    tl.store(high_ptrs + to_low, narrow(value - high.to(tl.float32), tl.bfloat16), inside)
+
+
+@triton.jit
 def _load_tile(
     operand: tl.tensor_descriptor,
     matrix: tl.tensor,
@@ -56,6 +80,7 @@ def _load_tile(
         "symmetric",
         "has_weights",
         "keep_finite",
+        "splits_result",
     ],
     do_not_specialize_on_alignment=["weights_ptr"],
 )
@@ -79,6 +104,7 @@ def product_kernel(
     symmetric: int,
     has_weights: int,
     keep_finite: int,
+    splits_result: int,
     SPLIT: tl.constexpr,
     LEFT_INNER_FIRST: tl.constexpr,
     RIGHT_INNER_FIRST: tl.constexpr,
@@ -87,19 +113,25 @@ def product_kernel(
 ) -> None:
     """out = alpha·weight·left·right + beta·addend + diagonal·I, a tile to a program.
 
-    With `SPLIT`, each operand is two bf16 matrices, a value and its remainder. A matrix whose
-    weight is zero is left as it is. What varies from call to call is a run-time flag, since each
-    further compilation would add seconds to the first step.
+    With `SPLIT`, each operand is two bf16 matrices, a value and its remainder, and with
+    `splits_result` each matrix of `out` is room for two such. A matrix whose weight is zero is left
+    as it is. What varies from call to call is a run-time flag, since each further compilation would
+    add seconds to the first step.
     """
-    matrix = tl.program_id(0) // tiles
-    index = tl.program_id(0) % tiles
+    program, count = tl.program_id(0), tl.num_programs(0) // tiles
+    is_dense = (left_part == DENSE) & (right_part == DENSE)
+    matrix = tl.where(is_dense, program // tiles, program % count)
+    index = tl.where(is_dense, program % tiles, program // count)
     weight = tl.load(weights_ptr + matrix, mask=has_weights != 0, other=1.0)
     if weight == 0:
         return
+    down, across = tl.cdiv(rows, BLOCK), tl.cdiv(columns, BLOCK)
     if symmetric:
-        tile_row, tile_column = _lower_triangle_tile(index)
+        tile_row, tile_column = _lower_triangle_tile(tl.where(is_dense, index, tiles - 1 - index))
+    elif is_dense:
+        tile_row, tile_column = _banded_tile(index, down, across)
     else:
-        tile_row, tile_column = _banded_tile(index, tl.cdiv(rows, BLOCK), tl.cdiv(columns, BLOCK))
+        tile_row, tile_column = _longest_first(index, down, across, left_part, right_part)
     top, side = tile_row * BLOCK, tile_column * BLOCK
 
     start = tl.maximum(
@@ -129,6 +161,14 @@ def product_kernel(
     out_ptr += matrix.to(tl.int64) * out_strides[0]
     addend_ptr += matrix.to(tl.int64) * addend_strides[0]
     row = top + tl.arange(0, BLOCK)[:, None]
+    if SPLIT and splits_result != 0:
+        high_ptr = out_ptr.to(tl.pointer_type(tl.bfloat16), bitcast=True)
+        for half in tl.static_range(2):
+            column = side + half * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, :]
+            high_ptrs = high_ptr + row.to(tl.int64) * out_strides[1] + column
+            inside = (row < rows) & (column < columns)
+            _store_split(high_ptrs, out_strides[0], halves[half], inside)
+        return
     for half in tl.static_range(2):
         column = side + half * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, :]
         inside = (row < rows) & (column < columns)
@@ -184,11 +224,8 @@ def split_kernel(
     value = tl.load(source_ptr, (row < rows) & (column < columns), other=0.0)
     is_zero = ((part == FROM_DIAGONAL) & (column < row)) | ((part == TO_DIAGONAL) & (column > row))
     value = tl.where(is_zero, 0.0, value)
-    high = narrow(value, tl.bfloat16)
-    low = narrow(value - high.to(tl.float32), tl.bfloat16)
-    inside = (row < rows) & (column < pitch)
-    tl.store(out_ptr + (2 * matrix * rows + row) * pitch + column, high, inside)
-    tl.store(out_ptr + ((2 * matrix + 1) * rows + row) * pitch + column, low, inside)
+    high_ptrs = out_ptr + (2 * matrix * rows + row) * pitch + column
+    _store_split(high_ptrs, tl.cast(rows, tl.int64) * pitch, value, (row < rows) & (column < pitch))
 
 
 @triton.jit

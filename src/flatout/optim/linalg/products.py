@@ -4,7 +4,7 @@ Some work along one axis of a stack of tensors `[count, *shape]`. Axes are numbe
 and a factor is a matrix `[count, side, side]`, or the diagonal `[count, side]` of one.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -28,6 +28,7 @@ _NORM_BLOCK = {"BLOCK_ROWS": 32, "BLOCK_COLUMNS": 256}
 _SUM_LENGTH = 4096
 _ONE_TILE = 128
 _SMALL = 1024
+_SLIVER = 8
 
 
 class Tiling(NamedTuple):
@@ -58,14 +59,15 @@ class _Layout(NamedTuple):
     rows: int
     columns: int
     depth: int
-    left_part: int
-    right_part: int
-    symmetric: int
-    has_weights: int
-    keep_finite: int
-    SPLIT: bool
-    LEFT_INNER_FIRST: bool
-    RIGHT_INNER_FIRST: bool
+    left_part: int = 0
+    right_part: int = 0
+    symmetric: int = 0
+    has_weights: int = 0
+    keep_finite: int = 0
+    splits_result: int = 0
+    SPLIT: bool = True
+    LEFT_INNER_FIRST: bool = False
+    RIGHT_INNER_FIRST: bool = False
 
 
 def product(
@@ -95,7 +97,7 @@ def product(
         triangles: Read only this triangle of each operand, and take the rest for zeros.
         keep_finite: Entries that overflow take the addend's value.
     """
-    count, rows, depth = left.shape
+    _, rows, depth = left.shape
     columns = right.shape[2]
     if not use_kernel(left, "matrix") or _is_sliver(left, columns):
         result = _masked(left, triangles[0]).bmm(_masked(right, triangles[1]))
@@ -128,7 +130,7 @@ def product(
         addend = None if addend is None else addend.mT
     (first, first_triangle), (second, second_triangle) = operands
     split = left.dtype == torch.float32
-    tiling = (SMALL_TILING if max(rows, columns) <= _SMALL else LARGE_TILING).on(left.device)
+    tiling = _tiling(rows, columns, left.device)
     is_gram = first_triangle == second_triangle and first.is_set_to(second)
     if split:
         first = _split(first, first_triangle, weights, tiling)
@@ -152,17 +154,8 @@ def product(
         LEFT_INNER_FIRST=first.stride(2) != 1,
         RIGHT_INNER_FIRST=second.stride(2) != 1,
     )
-    descriptor = _descriptor(first, tiling)
-    _product_launch(tiling, count, layout)(
-        target,
-        descriptor,
-        descriptor if second is first else _descriptor(second, tiling),
-        target if addend is None else addend,
-        _no_weights(left.device) if weights is None else weights,
-        float(alpha),
-        0.0 if addend is None else float(beta),
-        float(diagonal),
-    )
+    scalars = (float(alpha), 0.0 if addend is None else float(beta), float(diagonal))
+    _multiply(target, first, second, tiling, layout, addend, weights, scalars)
     return out
 
 
@@ -214,6 +207,37 @@ def multiply_along(stack: Tensor, axis: int, factor: Tensor, triangle: Triangle 
         moved.copy_(vectors.view(moved.shape))
 
 
+def multiply_axes(stack: Tensor, factors: Mapping[int, Tensor], triangle: Triangle = None) -> None:
+    """`multiply_along` for each axis that has a factor."""
+    is_two_sided = stack.ndim == 3 and [x.ndim for x in factors.values()] == [3, 3]
+    is_split = use_kernel(stack, "matrix") and min(stack.shape[1:]) >= _SLIVER
+    if is_two_sided and is_split and stack.stride(2) == 1:
+        _multiply_both_sides(stack, factors[0], factors[1], triangle)
+        return
+    for axis, factor in factors.items():
+        multiply_along(stack, axis, factor, triangle)
+
+
+def _multiply_both_sides(stack: Tensor, left: Tensor, right: Tensor, triangle: Triangle) -> None:
+    """`left·stack·right'` in place. The first product writes the second's operand, ready split."""
+    count, rows, columns = stack.shape
+    tiling, part = _tiling(rows, columns, stack.device), _PART_OF_ROW[triangle]
+    middle = stack.new_empty((count, columns, round_up(rows, 16)))
+    strides = middle.stride()[:2]
+    layout = _Layout(strides, strides, columns, rows, columns, left_part=part, splits_result=1)
+    _multiply(
+        middle,
+        _split(right, triangle, None, tiling),
+        _split(stack, None, None, tiling),
+        tiling,
+        layout,
+    )
+    halves = middle.view(torch.bfloat16).view(2 * count, columns, -1)[:, :, :rows]
+    strides = stack.stride()[:2]
+    layout = _Layout(strides, strides, rows, columns, rows, left_part=part)
+    _multiply(stack, _split(left, triangle, None, tiling), halves, tiling, layout)
+
+
 def gram(stack: Tensor, axis: int, **terms: Any) -> Tensor:
     """The contraction of each tensor with itself over all other axes. `terms` go to `product`."""
     vectors = _unfold(stack, axis)
@@ -251,13 +275,6 @@ def balance(factors: Iterable[Tensor]) -> None:
         factor.flatten(1).mul_(scale.to(working_dtype(factor.dtype))[:, None])
 
 
-def select_rows(stack: Tensor, order: Tensor) -> Tensor:
-    """Each matrix's rows in its own `order`, copied whole."""
-    count, rows, _ = stack.shape
-    first_rows = torch.arange(0, count * rows, rows, device=stack.device)[:, None]
-    return stack.flatten(0, 1)[order + first_rows]
-
-
 def _unfold(stack: Tensor, axis: int) -> Tensor:
     """`[count, side, the rest]`: a view for the first and the last axis, else a copy."""
     return stack.movedim(axis + 1, 1).reshape(len(stack), stack.shape[axis + 1], -1)
@@ -265,7 +282,7 @@ def _unfold(stack: Tensor, axis: int) -> Tensor:
 
 def _is_sliver(left: Tensor, columns: int) -> bool:
     """Whether an fp32 product is so thin that padding would multiply its operands' size."""
-    return left.dtype == torch.float32 and left.shape[2] < 8 and min(left.shape[1], columns) < 8
+    return left.dtype == torch.float32 and max(left.shape[2], min(left.shape[1], columns)) < _SLIVER
 
 
 def _masked(stack: Tensor, triangle: Triangle) -> Tensor:
@@ -289,6 +306,32 @@ def _split(stack: Tensor, triangle: Triangle, weights: Tensor | None, tiling: Ti
         grid=(count * ceil_div(rows, _SPLIT_BLOCK) * ceil_div(columns, _SPLIT_BLOCK),),
     )
     return out
+
+
+def _tiling(rows: int, columns: int, device: torch.device) -> Tiling:
+    return (SMALL_TILING if max(rows, columns) <= _SMALL else LARGE_TILING).on(device)
+
+
+def _multiply(
+    target: Tensor,
+    first: Tensor,
+    second: Tensor,
+    tiling: Tiling,
+    layout: _Layout,
+    addend: Tensor | None = None,
+    weights: Tensor | None = None,
+    scalars: tuple[float, float, float] = (1.0, 0.0, 0.0),
+) -> None:
+    """Launch the kernel on prepared operands. `scalars` are its alpha, beta and diagonal."""
+    descriptor = _descriptor(first, tiling)
+    _product_launch(tiling, len(target), layout)(
+        target,
+        descriptor,
+        descriptor if second is first else _descriptor(second, tiling),
+        target if addend is None else addend,
+        _no_weights(target.device) if weights is None else weights,
+        *scalars,
+    )
 
 
 def _descriptor(stack: Tensor, tiling: Tiling) -> Any:

@@ -3,7 +3,7 @@
 Each axis has a factor Q, dense or diagonal, and the preconditioner is the product of the Q'Q.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,9 +15,10 @@ from flatout.optim.linalg.products import (
     gram_diagonal,
     largest_entry,
     multiply_along,
+    multiply_axes,
     product,
-    select_rows,
 )
+from flatout.optim.linalg.rows import Term, select_rows, weighted_sum
 
 MEMORY_SAVE_MODES = (None, "one_diag", "smart_one_diag", "one_triu", "all_diag")
 
@@ -75,12 +76,27 @@ def squared(factor: Tensor, *, triangular: bool) -> Tensor:
     return product(factor.mT, factor, symmetric=True)
 
 
+def precondition(
+    update: Tensor, factors: Sequence[Tensor], cached: Mapping[int, Tensor], *, triangular: bool
+) -> None:
+    """Multiply along each axis by Q'Q, which `cached` may hold."""
+    if triangular and not cached and [factor.ndim for factor in factors] == [3, 3]:
+        # Two triangles cost as much as one square, and Q'Q need not be formed. Where one axis is
+        # long and has no triangle, the further passes over `update` would cost more than that.
+        multiply_axes(update, dict(enumerate(factors)), "upper")
+        multiply_axes(update, {axis: x.mT for axis, x in enumerate(factors)}, "lower")
+        return
+    for axis, factor in enumerate(factors):
+        square = cached[axis] if axis in cached else squared(factor, triangular=triangular)
+        multiply_along(update, axis, square)
+
+
 def fit_triangular(
     factors: Sequence[Tensor], bounds: Tensor, probe: Tensor, image: Tensor, settings: FitSettings
 ) -> None:
     """One step towards ‖Q·image‖ = ‖Q'⁻¹·probe‖ in every direction. Both are overwritten."""
+    multiply_axes(image, dict(enumerate(factors)), "upper")
     for axis, factor in enumerate(factors):
-        multiply_along(image, axis, factor, "upper")
         inverse = factor.reciprocal() if factor.ndim == 2 else invert_upper(factor).mT
         multiply_along(probe, axis, inverse, "lower")
         del inverse
@@ -92,13 +108,16 @@ def fit_triangular(
             _scale_diagonal(factor, too_small - too_large, rate)
             continue
         too_large = gram(image, axis)
-        both = gram(probe, axis, addend=too_large)
-        change = torch.add(both, too_large, alpha=-2, out=too_large)
-        largest = largest_entry(both.diagonal(dim1=1, dim2=2))
-        curvature = largest * _top(both.div_(largest[:, None, None]), settings.power_iterations)
+        change = gram(probe, axis, addend=too_large, beta=-1)
+        diagonals = (x.diagonal(dim1=1, dim2=2) for x in (change, too_large))
+        largest = largest_entry(torch.add(*diagonals, alpha=2))
+        both = weighted_sum(Term(change, 1 / largest), Term(too_large, 2 / largest))
+        del too_large
+        curvature = largest * _top(both, settings.power_iterations)
         del both
         rate = _bounded_rate(curvature, bound, settings)
         _add_product(factor, change, weights=rate, triangles=("upper", "upper"))
+        del change
 
 
 def fit_dense(

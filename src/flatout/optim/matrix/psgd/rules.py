@@ -12,10 +12,7 @@ from torch import Tensor
 from flatout.optim import rules
 from flatout.optim.executor.stages import Stack, Stage
 from flatout.optim.linalg.factorizations import eigenbasis, sorted_power_step
-from flatout.optim.linalg.products import (
-    balance,
-    multiply_along,
-)
+from flatout.optim.linalg.products import balance, multiply_axes
 from flatout.optim.matrix import probes
 from flatout.optim.matrix.preconditioner import (
     Blocks,
@@ -273,12 +270,10 @@ class Kronecker(KroneckerFactors):
     def _apply(self, blocks: Blocks, factors: Sequence[Tensor], x: Tensor) -> None:
         cached = blocks.by_axis("q_squared")
         with blocks.region.edit(x) as update:
-            for axis, factor in enumerate(factors):
-                if axis in cached:
-                    factor = cached[axis]
-                elif not self.root:
-                    factor = kronecker.squared(factor, triangular=self.triangular)
-                multiply_along(update, axis, factor)
+            if self.root:
+                multiply_axes(update, dict(enumerate(factors)))
+            else:
+                kronecker.precondition(update, factors, cached, triangular=self.triangular)
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from flatout.optim.linalg.products import (
     gram,
     gram_diagonal,
     multiply_along,
+    multiply_axes,
     product,
 )
 from flatout.optim.matrix import probes
@@ -268,8 +269,7 @@ _rotate_back = functools.partial(_rotate, back=True)
 
 
 def _rotate_blocks(blocks: Tensor, bases: ByAxis, *, back: bool = False) -> None:
-    for axis, basis in bases.items():
-        multiply_along(blocks, axis, basis.mT if back else basis)
+    multiply_axes(blocks, {axis: basis.mT if back else basis for axis, basis in bases.items()})
 
 
 def _refresh(
