@@ -10,6 +10,9 @@ MUONS = ["Muon", "MuonAdamW", "MuonLaProp", "Scion"]
 SOAPS = ["SOAP", "SOLP", "SOAPNAdam", "SOAPAdEMAMix", "KLSOAP", "KLShampoo"]
 SOAPS += [f"Heavy{name}" for name in SOAPS]
 PSGDS = ["PSGDKron", "PSGDPRO", "QSGD", "LATHER", "PSGDLRA"]
+# HeavyBall has none of these.
+NEWER_MUONS = ["NorMuon", "Dion", "HyperBallMuon", "SOAPMuon"]
+NEWER_SOAPS = ["HyperBallSOAP", "HyperBallKLSOAP"]
 
 
 def with_spectrum(rows, columns, condition):

@@ -17,7 +17,10 @@ from flatout.optim.classic import (
 from flatout.optim.clipping import clip_grad_norm_
 from flatout.optim.linalg.newton_schulz import orthogonalize
 from flatout.optim.matrix.adafactor import Adafactor
-from flatout.optim.matrix.muon.optimizers import Muon, MuonAdamW, MuonLaProp, Scion
+from flatout.optim.matrix.muon.dion import Dion
+from flatout.optim.matrix.muon.normuon import NorMuon
+from flatout.optim.matrix.muon.optimizers import HyperBallMuon, Muon, MuonAdamW, MuonLaProp, Scion
+from flatout.optim.matrix.muon.soap_muon import SOAPMuon
 from flatout.optim.matrix.psgd.optimizers import LATHER, PSGDLRA, PSGDPRO, QSGD, PSGDKron
 from flatout.optim.matrix.soap.optimizers import (
     KLSOAP,
@@ -29,6 +32,8 @@ from flatout.optim.matrix.soap.optimizers import (
     HeavySOAPAdEMAMix,
     HeavySOAPNAdam,
     HeavySOLP,
+    HyperBallKLSOAP,
+    HyperBallSOAP,
     KLShampoo,
     SOAPAdEMAMix,
     SOAPNAdam,
@@ -71,6 +76,7 @@ __all__ = [
     "AdamC",
     "AdamW",
     "Adamax",
+    "Dion",
     "HeavyKLSOAP",
     "HeavyKLShampoo",
     "HeavySOAP",
@@ -78,6 +84,9 @@ __all__ = [
     "HeavySOAPNAdam",
     "HeavySOLP",
     "HyperBallAdamW",
+    "HyperBallKLSOAP",
+    "HyperBallMuon",
+    "HyperBallSOAP",
     "KLShampoo",
     "LaProp",
     "LaPropOrtho",
@@ -87,6 +96,7 @@ __all__ = [
     "MuonAdamW",
     "MuonLaProp",
     "NAdam",
+    "NorMuon",
     "Optimizer",
     "OrthoLaProp",
     "PSGDKron",
@@ -96,6 +106,7 @@ __all__ = [
     "SAMWrapper",
     "SFAdamW",
     "SOAPAdEMAMix",
+    "SOAPMuon",
     "SOAPNAdam",
     "SUDSAdamW",
     "Scion",

@@ -6,7 +6,7 @@ import torch
 from flatout import optim
 from flatout.compat import heavyball
 from support import optim_contract
-from support.matrix_problems import MUONS, PSGDS, SOAPS
+from support.matrix_problems import MUONS, NEWER_MUONS, NEWER_SOAPS, PSGDS, SOAPS
 from support.optim_contract import OptimizerContract, state_of
 
 
@@ -15,6 +15,7 @@ def classes(names):
         pytest.param(getattr(library, name), id=prefix + name)
         for library, prefix in ((optim, ""), (heavyball, "heavyball."))
         for name in names
+        if library is optim or name not in NEWER_MUONS + NEWER_SOAPS
     ]
 
 
@@ -35,7 +36,7 @@ class TestMuonFamily(MatrixContract):
     shapes = ((12, 8), (8, 8), (6, 4, 3, 3), (1, 1))
     tolerance = 2e-2
 
-    @pytest.fixture(params=classes(MUONS))
+    @pytest.fixture(params=classes([*MUONS, "NorMuon", "Dion", "HyperBallMuon"]))
     def make(self, request):
         return functools.partial(request.param, lr=0.1, weight_decay=0, matrix_view="flatten")
 
@@ -46,9 +47,22 @@ class TestPreconditioned(MatrixContract):
     tolerance = 2e-3
     convergence_steps = 60
 
-    @pytest.fixture(params=classes([*SOAPS, *PSGDS]))
+    @pytest.fixture(params=classes([*SOAPS, *NEWER_SOAPS, *PSGDS]))
     def make(self, request):
         return functools.partial(request.param, lr=0.2)
+
+
+class TestSOAPMuon(MatrixContract):
+    shapes, tolerance = TestPreconditioned.shapes, TestMuonFamily.tolerance
+
+    @pytest.fixture
+    def make(self):
+        settings = {"lr": 0.3, "weight_decay": 0, "precondition_frequency": 2}
+        return functools.partial(optim.SOAPMuon, **settings, matrix_view="flatten")
+
+    def test_converges(self, make, device):
+        """At the default frequency. Without noise, the formulas stall in bases that keep up."""
+        super().test_converges(functools.partial(make, precondition_frequency=10), device)
 
 
 def split(params, lr=0.2, **options):

@@ -31,7 +31,10 @@ _SHAPE_THE_STATE = frozenset(
     | {"rank", "precond_grad_accum"}
 )
 # Constructors name these. Like a recipe's `keywords`, and unlike `lr`, they are read in mid-step.
-_NAMED_SETTINGS = ("ns_coefficients", "ns_steps", "adjust_lr_fn", "use_muon", "shampoo_beta")
+_NAMED_SETTINGS = (
+    *("ns_coefficients", "ns_steps", "adjust_lr_fn", "use_muon", "shampoo_beta"),
+    *("row_parts", "column_parts"),
+)
 _FLATTENED = (
     "a parameter has been flattened by FSDP1; a matrix optimizer needs its shape, so use FSDP2 "
     "(fully_shard)"
@@ -42,6 +45,7 @@ class MatrixOptimizer(Optimizer, extras={"process_group": None}):
     """An optimizer whose rule has stages that need whole matrices."""
 
     _watched: ClassVar[tuple[str, ...]] = ()
+    _shape_the_state: ClassVar[frozenset[str]] = _SHAPE_THE_STATE
     _accepted: Sequence[list[Any]] = ()  # Each group's values of `_watched`, when last checked.
 
     def __init_subclass__(cls, **declared: Any) -> None:
@@ -164,10 +168,10 @@ class MatrixOptimizer(Optimizer, extras={"process_group": None}):
             self._check_settings(group)
             started = any(map(self._has_preconditioner, group["params"]))
             for name, old in zip(self._watched, values, strict=True):
-                if started and name in _SHAPE_THE_STATE and group[name] != old:
+                if started and name in self._shape_the_state and group.get(name) != old:
                     raise ValueError(
-                        f"{name} is {group[name]!r}; it must stay {old!r}, because it shapes the "
-                        "state that earlier steps made"
+                        f"{name} is {group.get(name)!r}; it must stay {old!r}, because it shapes "
+                        "the state that earlier steps made"
                     )
         self._accepted = self._watched_values()
 

@@ -1,8 +1,8 @@
-"""Muon, MuonAdamW, MuonLaProp and Scion, and which of a model's parameters go to Muon."""
+"""Muon, MuonAdamW, HyperBallMuon, MuonLaProp and Scion, and the bases of their relatives."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
 
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
@@ -11,9 +11,13 @@ from flatout.optim import rules
 from flatout.optim.checkpoint import VERSION_KEY
 from flatout.optim.compiler.tracing import STEP
 from flatout.optim.linalg.newton_schulz import COEFFICIENT_SETS, Coefficients
+from flatout.optim.matrix.muon.fused import Split, find_splits
+from flatout.optim.matrix.muon.parts import PART_SETTINGS, has_parts
+from flatout.optim.matrix.muon.roles import find_roles
 from flatout.optim.matrix.muon.rules import (
     Orthogonalization,
     check_orthogonal_group,
+    is_hidden,
     is_matrix,
     muon_momentum,
     orthogonalized,
@@ -23,16 +27,22 @@ from flatout.optim.matrix.muon.rules import (
 from flatout.optim.matrix.optimizer import MatrixOptimizer
 from flatout.optim.options import check_hyper
 from flatout.optim.rules import Step, Value
-from flatout.runtime.checks import FLOATS, check_choice, check_number
+from flatout.runtime.checks import check_choice, check_number
 
 _JORDAN = COEFFICIENT_SETS["jordan"][0]
-_CONVOLUTIONS = (
-    *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
-    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
-)
 
 
-class _Orthogonal(MatrixOptimizer, keywords={"matrix_view": None, "cuda_graphs": True}, betas=2):
+class _Orthogonal(
+    MatrixOptimizer,
+    keywords={"matrix_view": None, "cuda_graphs": True},
+    extras=dict.fromkeys(PART_SETTINGS),
+    betas=2,
+):
+    def _build(self, params: ParamsT, options: Mapping[str, Any], **named: Any) -> None:
+        parts = {name: options[name] for name in PART_SETTINGS if options.get(name) is not None}
+        others = {name: value for name, value in options.items() if name not in PART_SETTINGS}
+        super()._build(params, others, **named, **parts)
+
     def _check_group(self, group: dict[str, Any]) -> None:
         super()._check_group(group)
         for name in ("nesterov", "use_muon"):
@@ -72,6 +82,9 @@ class Muon(_Orthogonal, rule=_muon, like_torch=True):
         matrix_view (str | None): Required for more than two dimensions. `"flatten"` makes one
             matrix of the first axis by the rest; `"batch"` makes one of the last two axes for each
             leading index.
+        row_parts (int | tuple | None): Cut each matrix into this many equal blocks of rows, or into
+            blocks of these sizes. Each is orthogonalised and scaled as a matrix of its own.
+        column_parts (int | tuple | None): The same for columns.
         cuda_graphs (bool): Replay the products from CUDA graphs, which hold on to their scratch
             memory. The default is true.
         process_group (ProcessGroup | None): Ranks that hold replicas, as under DDP. Each matrix is
@@ -118,13 +131,66 @@ class Muon(_Orthogonal, rule=_muon, like_torch=True):
                 )
 
 
+class WithAdamW(_Orthogonal, fixed={"use_muon": True}):
+    """The base of those that give AdamW the vectors, and the groups with `use_muon=False`."""
+
+    @classmethod
+    def from_model(
+        cls,
+        model: nn.Module,
+        lr: float | Tensor = 1e-3,
+        *,
+        adamw_lr: float | Tensor | None = None,
+        exclude: nn.Module | Tensor | Iterable[nn.Module | Tensor] | None = None,
+        split: str | None = None,
+        head_dim: int | None = None,
+        **settings: Any,
+    ) -> Self:
+        """The usual set-up: Muon for hidden matrices, AdamW for embeddings, the head and vectors.
+
+        Embeddings are torch's tables, Flatout's, and bare parameters with `emb` in their name.
+        Convolutions are flattened. Vectors get no weight decay. Frozen parameters are included,
+        cost no state, and train once they have gradients.
+
+        Args:
+            model: The module whose parameters are to be trained.
+            lr: Muon's learning rate.
+            adamw_lr: The learning rate of what goes to AdamW; by default `lr`.
+            exclude: Modules and parameters that go to AdamW besides embeddings and vectors. By
+                default the head: `model.get_output_embeddings()`, or else the last `nn.Linear`.
+            split: `"parts"` treats the queries, keys and values of a fused projection, and the
+                halves of a fused gate, as matrices of their own. `"heads"` also cuts those three,
+                fused or not, into heads. Layers are known by their usual names.
+            head_dim: The size of a head, for attention modules that do not tell it.
+            **settings: The constructor's other keywords.
+        """
+        convolutions, hidden, outer, vectors = find_roles(model, exclude)
+        splits = find_splits(model, split, head_dim)
+        by_split: dict[Split | None, list[tuple[str, Tensor]]] = {None: []}
+        for name, param in hidden.items():
+            by_split.setdefault(splits.get(param), []).append((name, param))
+        if split is not None and len(by_split) == 1:
+            raise ValueError(
+                f"split is {split!r}, and no hidden layer has a name that it knows; "
+                "give those matrices a group with row_parts instead"
+            )
+        adamw = {"use_muon": False, "lr": lr if adamw_lr is None else adamw_lr}
+        groups: list[dict[str, Any]] = [
+            *({"params": alike, **dict([cut] if cut else [])} for cut, alike in by_split.items()),
+            {"params": list(convolutions.items()), "matrix_view": "flatten"},
+            {"params": list(outer.items()), **adamw},
+            {"params": list(vectors.items()), **adamw, "weight_decay": 0.0},
+        ]
+        return cls([group for group in groups if group["params"]], lr, **settings)
+
+
 def _muon_or_adam(update: Value, step: Step) -> Value:
-    if step.option("use_muon") and step.fact(is_matrix):
+    if is_hidden(step):
         return orthogonalized(muon_momentum(update, step), step)
     return rules.adam(update, step)
 
 
-class MuonAdamW(_Orthogonal, rule=_muon_or_adam, fixed={"use_muon": True}):
+class MuonAdamW(WithAdamW, rule=_muon_or_adam):
     """Muon for matrices, and AdamW for vectors and for groups with `use_muon=False`.
 
     `from_model` makes the usual groups. Unlike `Muon`'s, its steps do not depend on the gradient's
@@ -166,40 +232,6 @@ class MuonAdamW(_Orthogonal, rule=_muon_or_adam, fixed={"use_muon": True}):
             adjust_lr_fn=adjust_lr_fn,
         )
 
-    @classmethod
-    def from_model(
-        cls,
-        model: nn.Module,
-        lr: float | Tensor = 1e-3,
-        *,
-        adamw_lr: float | Tensor | None = None,
-        exclude: nn.Module | Tensor | Iterable[nn.Module | Tensor] | None = None,
-        **settings: Any,
-    ) -> Self:
-        """The usual set-up: Muon for hidden matrices, AdamW for embeddings, the head and vectors.
-
-        Embeddings are torch's tables, Flatout's, and bare parameters with `emb` in their name.
-        Convolutions are flattened. Vectors get no weight decay. Frozen parameters are included,
-        cost no state, and train once they have gradients.
-
-        Args:
-            model: The module whose parameters are to be trained.
-            lr: Muon's learning rate.
-            adamw_lr: The learning rate of what goes to AdamW; by default `lr`.
-            exclude: Modules and parameters that go to AdamW besides embeddings and vectors. By
-                default the head: `model.get_output_embeddings()`, or else the last `nn.Linear`.
-            **settings: The constructor's other keywords.
-        """
-        convolutions, hidden, outer, vectors = _split_by_role(model, exclude)
-        adamw = {"use_muon": False, "lr": lr if adamw_lr is None else adamw_lr}
-        groups: list[dict[str, Any]] = [
-            {"params": list(hidden.items())},
-            {"params": list(convolutions.items()), "matrix_view": "flatten"},
-            {"params": list(outer.items()), **adamw},
-            {"params": list(vectors.items()), **adamw, "weight_decay": 0.0},
-        ]
-        return cls([group for group in groups if group["params"]], lr, **settings)
-
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As `Optimizer.load_state_dict`, also from before `from_model` kept frozen layers."""
         super().load_state_dict(_with_frozen_parameters(state_dict, self.param_groups))
@@ -234,6 +266,36 @@ def _with_frozen_parameters(saved: Any, groups: list[dict[str, Any]]) -> Any:
         old = next((first_names[name] for name in own if name in first_names), group)
         widened.append({**old, "param_names": own, "params": [labels.get(x, x) for x in own]})
     return {**saved, "param_groups": widened}
+
+
+def _on_the_sphere(update: Value, step: Step) -> Value:
+    return (rules.hyperball if is_hidden(step) else rules.descend)(update, step)
+
+
+class HyperBallMuon(MuonAdamW, apply=_on_the_sphere):
+    """`MuonAdamW` that keeps each of Muon's parameters at the norm R that it had at first.
+
+        p ← R·normalize(p − lr·R·normalize(u))
+
+    So `lr` is the step's length relative to R, and the norm needs no `weight_decay`, which only
+    AdamW's parameters get. Give those a rate of their own. A matrix that starts at zero takes
+    Muon's plain step. The other arguments are `MuonAdamW`'s.
+    """
+
+    def __init__(self, params: ParamsT, lr: float | Tensor = 1e-2, **settings: Any) -> None:
+        super().__init__(params, lr, **settings)
+
+    @classmethod
+    def from_model(  # type: ignore[override]
+        cls,
+        model: nn.Module,
+        lr: float | Tensor = 1e-2,
+        *,
+        adamw_lr: float | Tensor | None = 1e-3,
+        **settings: Any,
+    ) -> Self:
+        """As `MuonAdamW.from_model`, with default rates that suit the two kinds of step."""
+        return super().from_model(model, lr, adamw_lr=adamw_lr, **settings)
 
 
 class MuonLaProp(_Orthogonal, rule=rules.chain(rules.laprop, orthogonalized)):
@@ -315,6 +377,10 @@ class Scion(_Orthogonal, rule=_scion):
         super()._check_group(group)
         check_hyper("momentum", group["momentum"], below=1)
         check_number("scale", group["scale"], above=0)
+        if has_parts(group):
+            raise ValueError(
+                "Scion takes no row_parts or column_parts: its norm is a whole layer's"
+            )
 
     def initialize_weights(self) -> None:
         """Overwrite matrices with the paper's orthogonal ones of norm `scale`.
@@ -329,63 +395,3 @@ class Scion(_Orthogonal, rule=_scion):
                 if is_matrix(param) and param.requires_grad
             }
         )
-
-
-class _Roles(NamedTuple):
-    """Parameters by name. `outer` has the embeddings, and `exclude` or else the head."""
-
-    convolutions: dict[str, Tensor]
-    hidden: dict[str, Tensor]
-    outer: dict[str, Tensor]
-    vectors: dict[str, Tensor]
-
-
-def _split_by_role(
-    model: nn.Module, exclude: nn.Module | Tensor | Iterable[nn.Module | Tensor] | None
-) -> _Roles:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
-    if isinstance(exclude, nn.Module | Tensor):
-        exclude = [exclude]
-    modules = list(model.modules())
-    outside = [m for m in modules if _is_table(m)]
-    outer = _parameters([*outside, *(_head(model) if exclude is None else exclude)])
-    if not outer <= set(model.parameters()):
-        raise ValueError("exclude has a parameter that is not the model's")
-    filters = _parameters(m for m in modules if isinstance(m, _CONVOLUTIONS))
-
-    roles = _Roles({}, {}, {}, {})
-    for name, param in model.named_parameters():
-        if not param.requires_grad and param.dtype not in FLOATS:  # Quantised, for good.
-            continue
-        if sum(size > 1 for size in param.shape) < 2:
-            roles.vectors[name] = param
-        elif param in outer or "emb" in name.rpartition(".")[2].lower():
-            roles.outer[name] = param
-        else:
-            (roles.convolutions if param in filters else roles.hidden)[name] = param
-    return roles
-
-
-def _is_table(module: nn.Module) -> bool:
-    """One of torch's embedding tables, or of Flatout's, which alone have a `fused_optimizer`."""
-    return isinstance(module, nn.Embedding | nn.EmbeddingBag) or hasattr(module, "fused_optimizer")
-
-
-def _head(model: nn.Module) -> Sequence[nn.Module]:
-    """What the model calls its output embeddings, or else its last linear layer."""
-    declared = getattr(model, "get_output_embeddings", lambda: None)()
-    if declared is not None:
-        return [declared]
-    return [module for module in model.modules() if isinstance(module, nn.Linear)][-1:]
-
-
-def _parameters(owners: Iterable[nn.Module | Tensor]) -> set[Tensor]:
-    found: set[Tensor] = set()
-    for owner in owners:
-        if not isinstance(owner, nn.Module | Tensor):
-            raise TypeError(
-                f"exclude has a {type(owner).__name__}; it takes modules and parameters"
-            )
-        found.update([owner] if isinstance(owner, Tensor) else owner.parameters())
-    return found

@@ -1,6 +1,8 @@
 """Update rules that end in an orthogonalisation: those of the Muon family and Scion."""
 
+import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,17 +11,18 @@ from torch import Tensor
 
 from flatout.optim.executor.stages import Stack
 from flatout.optim.linalg.newton_schulz import Coefficients, Quintic, polar_factor, schedule
-from flatout.optim.matrix.workspace import MatrixStage, matrix_shape, replay
-from flatout.optim.rules import Step, Value, maximum, rms
+from flatout.optim.matrix.muon import parts
+from flatout.optim.matrix.preconditioner import Region
+from flatout.optim.matrix.workspace import MatrixStage, replay
+from flatout.optim.rules import Rule, Step, Value, adam, maximum, rms
 from flatout.runtime.backend import use_kernel
 from flatout.runtime.cache import cached
 from flatout.runtime.checks import check_choice
 from flatout.runtime.precision import wide_dtype
 
-MATRIX_VIEWS = (None, "flatten", "batch")
 # A momentum that is fed zeros sticks among the subnormal numbers, and would move the weights for
 # ever. These floors let it fade, and lie far below any gradient.
-_LEAST_NORM = 1e-30
+LEAST_NORM = 1e-30
 _LEAST_RMS = 1e-18  # Its square is still a normal number.
 
 
@@ -37,29 +40,54 @@ class Orthogonalization(MatrixStage):
     is_pure = True
 
     def scratch_bytes(self, param: Tensor, group: dict[str, Any]) -> int:
-        _check_view(param, group)
-        rows, columns = matrix_shape(param.shape, group["matrix_view"])
-        short, long = sorted((rows, columns))
+        regions = parts.matrices_of(param.shape, group)
+        squareness = max(min(region.shape) / max(region.shape) for region in regions)
         width = 2 if use_kernel(param, "matrix") else max(param.itemsize, 4)
-        return math.ceil(width * param.numel() * (3 + 3 * short / long))
+        return math.ceil(width * param.numel() * (3 + parts.has_parts(group) + 3 * squareness))
 
     def __call__(self, stack: Stack, x: Tensor) -> Tensor:
-        group, shape = stack.group, stack.params[0].shape
-        rows, columns = matrix_shape(shape, group["matrix_view"])
-        taps = 1 if group["matrix_view"] == "batch" else math.prod(shape[2:])
-        scale = {
+        return self.polar_factors(stack, x, shape_factors(stack, self.scaling))
+
+    def polar_factors(self, stack: Stack, x: Tensor, scales: tuple[float, ...]) -> Tensor:
+        """The result takes the input's place, in the iteration's own format."""
+        group = stack.group
+        regions = parts.matrices_of(stack.shape[1:], group)
+        quintics = _schedule(_as_tuples(group["ns_coefficients"]), group["ns_steps"])
+        eps = float(group[self.eps_key]) if self.eps_key else LEAST_NORM
+        replay(stack, _polar_factors, regions, x, quintics, eps, scales)
+        return _as_result(x)
+
+
+def _polar_factors(
+    regions: Sequence[Region],
+    x: Tensor,
+    quintics: Sequence[Quintic],
+    eps: float,
+    scales: Sequence[float],
+) -> None:
+    for region, scale in zip(regions, scales, strict=True):
+        with region.edit(_as_result(x)) as out:
+            polar_factor(out.view(x.dtype), out, quintics, eps, scale)
+
+
+def _as_result(x: Tensor) -> Tensor:
+    return x.view(torch.float16) if x.dtype == torch.bfloat16 else x
+
+
+def shape_factors(stack: Stack, scaling: str | None = None) -> tuple[float, ...]:
+    """For each region, what its updates are multiplied by: by default, as `adjust_lr_fn` says."""
+    group, shape = stack.group, stack.shape[1:]
+    taps = 1 if group["matrix_view"] == "batch" else math.prod(shape[2:])
+    scaling = scaling or group.get("adjust_lr_fn") or "original"
+    return tuple(
+        {
             "original": max(1, rows / columns) ** 0.5,
             "match_rms_adamw": 0.2 * max(rows, columns) ** 0.5,
             "spectral_unclamped": (rows / columns) ** 0.5,
             "spectral": (rows * taps / columns) ** 0.5 / taps,
-        }[self.scaling or group.get("adjust_lr_fn") or "original"]
-        quintics = _schedule(_as_tuples(group["ns_coefficients"]), group["ns_steps"])
-        eps = float(group[self.eps_key]) if self.eps_key else _LEAST_NORM
-        matrices = x.view(-1, rows, columns)
-        # The result takes the input's place, in the iteration's own format.
-        out = matrices.view(torch.float16) if x.dtype == torch.bfloat16 else matrices
-        replay(stack, polar_factor, matrices, out, quintics, eps, scale)
-        return out
+        }[scaling]
+        for rows, columns in (region.shape for region in parts.matrices_of(shape, group))
+    )
 
 
 @cached
@@ -77,26 +105,38 @@ def _as_tuples(value: Any) -> Any:
 
 def check_orthogonal_group(group: dict[str, Any], params: list[Tensor]) -> None:
     """`params` are those of the group that will be orthogonalised."""
-    schedule(group["ns_coefficients"], group["ns_steps"], prefix="ns_")
-    check_choice("matrix_view", group["matrix_view"], MATRIX_VIEWS)
+    if "ns_steps" in group:
+        schedule(group["ns_coefficients"], group["ns_steps"], prefix="ns_")
+    parts.check_settings(group)
     adjustments = (None, "original", "match_rms_adamw", "spectral_unclamped")
     check_choice("adjust_lr_fn", group.get("adjust_lr_fn"), adjustments)
     for param in params:
-        if param.requires_grad:  # A frozen one is checked once it has a gradient.
-            _check_view(param, group)
-
-
-def _check_view(param: Tensor, group: dict[str, Any]) -> None:
-    if param.ndim > 2 and group["matrix_view"] is None:
-        raise ValueError(
-            f"a parameter has shape {tuple(param.shape)} and matrix_view is None; it must be "
-            "'flatten' (one matrix, as for a convolution) or 'batch' (a matrix for each "
-            "leading index, as for stacked experts)"
-        )
+        if param.requires_grad and is_matrix(param):  # A frozen one, once it has a gradient.
+            parts.matrices_of(param.shape, group)
 
 
 def is_matrix(param: Tensor) -> bool:
     return param.ndim >= 2
+
+
+def is_hidden(step: Step) -> bool:
+    """Whether the parameter is one that is not left to AdamW."""
+    return bool(step.option("use_muon") and step.fact(is_matrix))
+
+
+def or_adam(rule: Rule) -> Rule:
+    """`rule` for hidden matrices, and Adam for the rest."""
+    return functools.partial(_or_adam, rule)
+
+
+def _or_adam(rule: Rule, update: Value, step: Step) -> Value:
+    return (rule if is_hidden(step) else adam)(update, step)
+
+
+def depend_on_parts(step: Step) -> None:
+    """The size of the stacks depends on these settings, so a change must make a new plan."""
+    for name in ("matrix_view", *parts.PART_SETTINGS):
+        step.option(name)
 
 
 def _buffer_dtype(param: Tensor) -> torch.dtype | None:
@@ -108,7 +148,7 @@ def orthogonalized(update: Value, step: Step, stage: Orthogonalization | None = 
     """The polar factor of a matrix's update. Vectors pass unchanged."""
     if not step.fact(is_matrix):
         return update
-    step.option("matrix_view")  # The size of the stacks depends on it.
+    depend_on_parts(step)
     return step._whole(stage or Orthogonalization(), update, dtype=step.fact(_buffer_dtype))
 
 

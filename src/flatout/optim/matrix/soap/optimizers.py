@@ -1,4 +1,4 @@
-"""The twelve classes of the SOAP family, and the checks on their settings."""
+"""The classes of the SOAP family, and the checks on their settings."""
 
 from typing import Any, ClassVar
 
@@ -8,6 +8,7 @@ from torch.optim.optimizer import ParamsT
 from flatout.optim import rules
 from flatout.optim.matrix.optimizer import MatrixOptimizer
 from flatout.optim.matrix.soap.rules import TWO_MEANS, KLShampooRule, SoapRule
+from flatout.optim.modern import hyperball_descent
 from flatout.runtime.checks import check_integer, check_number
 
 _SETTINGS: dict[str, Any] = {
@@ -140,6 +141,20 @@ class KLShampoo(SOAP, rule=KLShampooRule(), keywords={"init_factor": 0.1, "dampe
         init_factor (float): The factors start as this multiple of the identity (0.1).
         dampening (float): The size of the noise with which they see the gradient (1e-9).
     """
+
+
+class HyperBallSOAP(SOAP, apply=hyperball_descent):
+    """`SOAP` that keeps each matrix at the norm R that it had at first.
+
+        p ← R·normalize(p − lr·R·normalize(u))
+
+    So `lr` is the step's length relative to R. Vectors take SOAP's plain step, and they alone get
+    `weight_decay`. A matrix that starts at zero takes that step too.
+    """
+
+
+class HyperBallKLSOAP(KLSOAP, apply=hyperball_descent):
+    """`KLSOAP` under the constraint of `HyperBallSOAP`."""
 
 
 class HeavySOAP(SOAP, rule=SoapRule(rules.adam, heavy=True)):

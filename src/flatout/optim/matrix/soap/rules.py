@@ -138,7 +138,7 @@ class RotationBack(MatrixStage):
     squares: tuple[str, ...] = ()
 
     def scratch_bytes(self, param: Tensor, group: Group) -> int:
-        further_moments = len(self.means) + len(self.squares) - 1
+        further_moments = max(len(self.means) + len(self.squares) - 1, 0)
         return self.rotation.scratch_bytes(param, group) + 4 * further_moments * param.numel()
 
     def allocate(self, stack: Stack, index: int, dtype: torch.dtype) -> Tensor:
@@ -166,7 +166,7 @@ class RotationBack(MatrixStage):
 
 @dataclass(frozen=True)
 class ShampooRotation(Rotation):
-    """The bases are those of moving averages of the input's Gram matrices.
+    """The bases are those of moving averages of the last input's Gram matrices.
 
     The averages are stored without bias correction; `weight` is what they must be divided by.
     """
@@ -205,16 +205,16 @@ class ShampooRotation(Rotation):
     def whitening(self, group: Group) -> Whitening | None:
         return Whitening(float(group["eps"]), drop_small=self.heavy) if self.kl else None
 
-    def __call__(self, stack: Stack, x: Tensor) -> Tensor:
-        state = stack.derived(self.stacked_state)
+    def __call__(self, stack: Stack, x: Tensor, *other: Tensor) -> Tensor:
+        state, sample = stack.derived(self.stacked_state), other[0] if other else x
         regions, beta = state.regions, stack.group["shampoo_beta"]
         fresh, due = advance(stack, self.probability(stack.group))
         running = len(fresh) < len(x)
         if running and state.has_bases:
-            replay(stack, _observe, regions, x, beta, self.whitening(stack.group))
+            replay(stack, _observe, regions, sample, beta, self.whitening(stack.group))
         for member in fresh:
             own = tuple(blocks.of(member).cleared() for blocks in regions)
-            _observe(own, x[member : member + 1], beta, None)
+            _observe(own, sample[member : member + 1], beta, None)
             for blocks in own:
                 for axis, basis in blocks.by_axis("basis").items():
                     basis.copy_(eigenbasis(blocks.tensors["factor", axis]).mT)
