@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -48,14 +50,29 @@ class Ranks:
             dist.all_gather_object(values, value, group=self.group)
         return values
 
-    def all_to_all(self, flat: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        """Send `sent[r]` elements of `flat` to each rank r in turn, and get `received[r]` back."""
+    def start_broadcast(self, tensor: Tensor, source: int) -> Callable[[], Tensor]:
+        """`broadcast`, beside this rank's further work. Calling the result waits for its end."""
         if self.group is None:
-            return flat
+            return lambda: tensor
+        message = self._sendable(tensor)
+        work = dist.broadcast(message, group=self.group, group_src=source, async_op=True)
+        return functools.partial(_finish, work, message, tensor.device)
+
+    def start_all_to_all(
+        self, flat: Tensor, sent: list[int], received: list[int]
+    ) -> Callable[[], Tensor]:
+        """Send `sent[r]` elements of `flat` to each rank r in turn, and get `received[r]` back.
+
+        As with `start_broadcast`, calling the result waits for those.
+        """
+        if self.group is None:
+            return lambda: flat
         outgoing = self._sendable(flat)
         incoming = outgoing.new_empty(sum(received))
-        dist.all_to_all_single(incoming, outgoing, received, sent, group=self.group)
-        return incoming.to(flat.device)
+        work = dist.all_to_all_single(
+            incoming, outgoing, received, sent, group=self.group, async_op=True
+        )
+        return functools.partial(_finish, work, incoming, flat.device)
 
     def _exchange(self, collective: Any, tensor: Tensor, **options: Any) -> Tensor:
         if self.group is None:
@@ -69,3 +86,8 @@ class Ranks:
         served = [backend.partition(":")[0] for backend in backends]
         device = tensor.device if tensor.device.type in served else torch.device(served[0])
         return tensor.to(device).contiguous()
+
+
+def _finish(work: Any, result: Tensor, device: torch.device) -> Tensor:
+    work.wait()  # With NCCL it is the current stream that waits, not the host.
+    return result.to(device)

@@ -242,7 +242,9 @@ def _all_to_all(
         [sum(map(Tensor.numel, each)) for each in side] for side in (sources, targets)
     )
     flat = torch.cat([like.new_empty(0), *(x.reshape(-1) for each in sources for x in each)])
-    _unflatten(ranks.all_to_all(flat, sent, received), [x for each in targets for x in each])
+    _unflatten(
+        ranks.start_all_to_all(flat, sent, received)(), [x for each in targets for x in each]
+    )
 
 
 def _broadcast(replicas: list[Tensor], owner: int, ranks: Ranks) -> None:
