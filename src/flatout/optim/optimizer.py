@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from inspect import Signature, getmodule
 from typing import Any, ClassVar
@@ -346,6 +346,12 @@ class Optimizer(torch.optim.Optimizer):
     def _add_over_owners(self, total: Tensor) -> Tensor:
         """The sum over all ranks of what their stand-ins gave to a total."""
         return total
+
+    def _receive(self, stand_ins: Sequence[Tensor]) -> None:
+        """Called before the step reads these tensors or their gradients."""
+
+    def _send(self, stand_ins: Sequence[Tensor]) -> None:
+        """May be called once these have been stepped, if the step will exchange nothing more."""
 
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
         with torch.enable_grad():

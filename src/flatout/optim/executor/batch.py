@@ -68,7 +68,7 @@ class Batch:
         grad_dtype: torch.dtype,
     ) -> None:
         self.program = program
-        self.has_stand_ins = members[0].tensor is not members[0].param
+        self.stand_ins = [x.tensor for x in members if x.tensor is not x.param]
         self._has_kernels = use_kernel(local(members[0].tensor), "optim")
         self._gatherer = _Gatherer(members, program, grad_dtype, self._has_kernels)
         self._sharding = sharding_of(members[0].tensor)

@@ -8,9 +8,11 @@ gradients' norm, can wait for the others' terms.
 from __future__ import annotations
 
 import functools
+import operator
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Set as AbstractSet
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -53,6 +55,10 @@ class OptimizerLike(Protocol):
 
     def _add_over_owners(self, total: Tensor) -> Tensor: ...
 
+    def _receive(self, stand_ins: Sequence[Tensor]) -> None: ...
+
+    def _send(self, stand_ins: Sequence[Tensor]) -> None: ...
+
 
 class Stepper:
     """It holds no reference to its optimizer, so that deleting one frees its memory at once."""
@@ -90,7 +96,7 @@ class Stepper:
             plans += [each.plan for each in sparse]
             if not self._has_stepped:
                 self._rehearse(plans)
-            _run_plans(plans, optimizer._add_over_owners, extras)
+            _run_plans(plans, optimizer, extras)
             for each in sparse:
                 each.put_back()
 
@@ -98,7 +104,7 @@ class Stepper:
         with torch.no_grad():
             plan = self._plan(optimizer, ("alone", id(param)), [param], group, group, own_grad)
             check_alone(batch.program for batch in plan.batches)  # The group may have been edited.
-            _run_plans([plan], optimizer._add_over_owners, None)
+            _run_plans([plan], optimizer, None)
 
     def _rehearse(self, plans: Sequence[Plan]) -> None:
         """Compile the first step's kernels side by side. In a capture, torch's ops would stay."""
@@ -368,9 +374,11 @@ def _cut(
 @dataclass(eq=False)
 class _PausedRun:
     run: Run
+    program: Program
     group_index: int
     is_delegated: bool  # Other ranks hold the rest of these terms.
-    ahead: set[Hashable]  # The totals to which it has yet to contribute.
+    stand_ins: Sequence[Tensor] = ()
+    ahead: AbstractSet[Hashable] = frozenset()  # The totals to which it has yet to contribute.
     awaited: Hashable = None
     terms: Tensor | None = None
 
@@ -381,27 +389,35 @@ class _PausedRun:
         except StopIteration:
             return False
         self.awaited = _scoped(name, self.group_index)
-        self.ahead.discard(self.awaited)
+        self.ahead -= {self.awaited}
         return True
 
 
-def _run_plans(
-    plans: Sequence[Plan], add_over_owners: Callable[[Tensor], Tensor], extras: object
-) -> None:
-    """Run prepared plans. `add_over_owners` completes a sum of the delegated parameters' terms."""
-    waiting = []
+def _run_plans(plans: Sequence[Plan], optimizer: OptimizerLike, extras: object) -> None:
+    """Run prepared plans.
+
+    Stand-ins come last, and none is sent before the last total. So the sending, which each rank
+    begins in its own time, never comes between two other exchanges.
+    """
+    runs = [
+        _PausedRun(batch.run(extras), batch.program, index, bool(batch.stand_ins), batch.stand_ins)
+        for index, plan in enumerate(plans)
+        for batch in plan.batches
+    ]
     for index, plan in enumerate(plans):
-        runs = [(batch.run(extras), batch.program, batch.has_stand_ins) for batch in plan.batches]
-        runs += [(_no_terms(each, device), each, True) for each, device in plan.delegated.items()]
-        for run, program, is_delegated in runs:
-            if not program.totals:
-                next(run, None)
-                continue
-            paused = _PausedRun(
-                run, index, is_delegated, {_scoped(x, index) for x in program.totals}
-            )
-            if paused.advance(None):
-                waiting.append(paused)
+        runs += (_PausedRun(_no_terms(*x), x[0], index, True) for x in plan.delegated.items())
+    runs.sort(key=operator.attrgetter("is_delegated"))
+    has_totals, waiting = any(paused.program.totals for paused in runs), []
+    for paused in runs:
+        if paused.stand_ins:
+            optimizer._receive(paused.stand_ins)
+        if not paused.program.totals:
+            next(paused.run, None)
+        else:
+            paused.ahead = {_scoped(x, paused.group_index) for x in paused.program.totals}
+            waiting += [paused] if paused.advance(None) else []
+        if paused.stand_ins and not has_totals:
+            optimizer._send(paused.stand_ins)
 
     while waiting:
         complete = {x.awaited for x in waiting}.difference(*(x.ahead for x in waiting))
@@ -411,9 +427,16 @@ def _run_plans(
         ready = [paused for paused in waiting if paused.awaited == name]
         terms = [paused.terms for paused in ready if not paused.is_delegated]
         if delegated := [paused.terms for paused in ready if paused.is_delegated]:
-            terms.append(add_over_owners(_sum(delegated)).view(1))
+            terms.append(optimizer._add_over_owners(_sum(delegated)).view(1))
         total = _sum(terms)
-        waiting = [x for x in waiting if x.awaited != name or x.advance(total)]
+        if len(ready) < len(waiting) or any(x.ahead for x in ready):
+            waiting = [x for x in waiting if x.awaited != name or x.advance(total)]
+            continue
+        for paused in ready:
+            paused.advance(total)
+            if paused.stand_ins:
+                optimizer._send(paused.stand_ins)
+        break
 
 
 def _no_terms(program: Program, device: torch.device) -> Run:
