@@ -5,6 +5,7 @@ import datetime
 import functools
 import itertools
 import math
+import os
 from unittest import mock
 
 import pytest
@@ -16,15 +17,18 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 from flatout import optim
 from flatout.compat import heavyball
-from flatout.optim.matrix.distributed import OwnedMatrix, assign, cost, scatter
+from flatout.optim.matrix import exchange, workspace
+from flatout.optim.matrix.distributed import assign, cost
+from flatout.optim.matrix.exchange import OwnedMatrix, scatter
+from flatout.optim.matrix.muon.rules import Orthogonalization
 from flatout.runtime.collectives import Ranks
 from support.accuracy import relative_error
-from support.matrix_problems import MUONS, PSGDS, SOAPS
+from support.matrix_problems import MUONS, NEWER_MUONS, PSGDS, SOAPS
 from support.ranks import run_on_ranks
 
 CLIPPED = {"max_grad_norm": 0.1, "caution": True, "update_clipping": "global_rms"}
 MAKERS = {
-    **{name: getattr(optim, name) for name in (*MUONS[1:], *SOAPS, *PSGDS)},
+    **{name: getattr(optim, name) for name in (*MUONS[1:], *NEWER_MUONS, *SOAPS, *PSGDS)},
     "Adafactor": optim.Adafactor,
     "clipped": functools.partial(optim.MuonAdamW, **CLIPPED),
     "compressed": functools.partial(optim.SOAP, ecc="bf16+8"),
@@ -37,15 +41,22 @@ MAKERS = {
 WRAPPERS = ("ddp", "ddp with owners", "fsdp2", "hybrid shards", "hybrid replicas")
 # Those that are resumed, and how they are spread when they are saved.
 RESUMED = dict.fromkeys(("MuonAdamW", "compressed", "PSGDKron", "PSGDLRA", "Adafactor"), "sharded")
-RESUMED["LATHER"] = "replicated"
+RESUMED |= dict.fromkeys(("LATHER", "Dion"), "replicated")
+# Rules with no total, with one, with several, and with a norm of vectors that are sharded.
+OVERLAPPED = {
+    "plain": {},
+    "clipped": {"max_grad_norm": 0.1},
+    "two totals": CLIPPED,
+    "norms": {"update_clipping": "rms", "ema_decay": 0.5},
+}
 # On a GPU, a stack's size changes how cuBLAS rounds, and SOAP's first steps amplify that.
 TOLERANCE = 2e-2 if torch.cuda.is_available() else 1e-4
 
 
-def build(mode, make):
+def build(mode, make, hidden=3):
     """A model whose last layer has one row, so that some ranks' shards are empty."""
     torch.manual_seed(0)
-    layers = [*(nn.Linear(7, 7) for _ in range(3)), nn.Linear(7, 1)]
+    layers = [*(nn.Linear(7, 7) for _ in range(hidden)), nn.Linear(7, 1)]
     model = nn.Sequential(*layers).to("cuda" if torch.cuda.is_available() else "cpu")
     if mode == "sharded":
         from torch.distributed.fsdp import fully_shard
@@ -149,13 +160,42 @@ def with_corrections(mode):
     return {call.args[0].dtype for call in exchanges.call_args_list + broadcasts.call_args_list}
 
 
-def fit_wrapped(wrapper, dtype=torch.float32):
+def in_waves(mode, name):
+    """The movement with a stack and a wave for every matrix, and what a later step did in turn."""
+    model, _ = build(mode, optim.MuonAdamW, hidden=7)
+    shared = {"process_group": dist.group.WORLD} if mode == "replicated" else {}
+    groups = [{"params": model[:2].parameters()}, {"params": model[2:].parameters()}]
+    optimizer = optim.MuonAdamW(groups, 0.02, **OVERLAPPED[name], **shared)
+    start, events = whole(model), []
+
+    def noting(owner, attribute, event):
+        function = getattr(owner, attribute)
+
+        def noted(*arguments, **keywords):
+            events.append(event)
+            return function(*arguments, **keywords)
+
+        return mock.patch.object(owner, attribute, noted)
+
+    with (
+        mock.patch.object(exchange, "WAVE_BYTES", 1),
+        mock.patch.object(workspace, "SCRATCH_BYTES", 1),
+        noting(Orthogonalization, "polar_factors", "step"),
+        noting(exchange, "start_scatter", "send"),
+        noting(exchange, "_unflatten", "receive"),
+    ):
+        train(model, optimizer, range(4))
+        events.clear()
+        return train(model, optimizer, [4]) - start, events
+
+
+def fit_wrapped(wrapper, dtype=torch.float32, device="cpu"):
     """Real forward and backward passes, in which each rank sees its own rows of the batch."""
     from torch.distributed.fsdp import fully_shard
 
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 1)).to(dtype)
-    rows, wrapped, shared = torch.randn(6, 5).to(dtype), model, {}
+    model = nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 1)).to(device, dtype)
+    rows, wrapped, shared = torch.randn(6, 5).to(device, dtype), model, {}
     start = whole(model)
     if wrapper is not None:
         ranks = dist.get_world_size()
@@ -166,7 +206,7 @@ def fit_wrapped(wrapper, dtype=torch.float32):
         shared = {"process_group": dist.group.WORLD} if wrapper == "ddp with owners" else {}
     elif wrapper is not None:
         shape = (ranks, 1) if wrapper == "hybrid replicas" else (1, ranks)
-        mesh = dist.init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard"))
+        mesh = dist.init_device_mesh(device, shape, mesh_dim_names=("replicate", "shard"))
         fully_shard(model, mesh=mesh["shard"] if wrapper == "fsdp2" else mesh)
     optimizer = optim.PSGDKron(wrapped.parameters(), lr=0.02, **shared)
     for _ in range(3):
@@ -222,7 +262,7 @@ def from_one_process(mode):
 
 
 def resume(folder, name, mode):
-    model, optimizer = build(mode, MAKERS[name])
+    model, optimizer = build(mode, (MAKERS | OVER_NCCL)[name])
     weights, state = get_state_dict(model, optimizer)
     checkpoint.load({"model": weights, "optimizer": state}, checkpoint_id=f"{folder}/{name}")
     set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
@@ -241,6 +281,7 @@ def scenarios(folder):
                 checkpoint.save(saved, checkpoint_id=f"{folder}/{name}")
             found[mode, name] = train(model, optimizer, range(3, 5))
             found[mode, name, "bytes"] = state_bytes(optimizer)
+        found |= {(mode, "waves", name): in_waves(mode, name) for name in OVERLAPPED}
         found[mode, "sent"] = bytes_sent(mode)
         found[mode, "from one"] = from_one_process(mode)
         found[mode, "unfrozen"] = unfrozen_late(mode)
@@ -287,7 +328,7 @@ def jobs(folder):
 
 @functools.cache
 def alone(name):
-    model, optimizer = build("alone", MAKERS[name])
+    model, optimizer = build("alone", (MAKERS | OVER_NCCL)[name])
     return whole(model), train(model, optimizer, range(5)), state_bytes(optimizer)
 
 
@@ -335,6 +376,62 @@ def test_frozen_matrices_cost_their_owners_nothing_and_can_join(jobs, mode):
     for rank in itertools.chain(*jobs):
         assert relative_error(rank[mode, "unfrozen"][0] - start, expected - start) < TOLERANCE
         assert rank["sharded", "unfrozen"][1] <= 8
+
+
+def check_waves(found, mode, name):
+    movement, events = found[mode, "waves", name]
+    assert relative_error(movement, in_waves("alone", name)[0]) < TOLERANCE
+    steps = [index for index, event in enumerate(events) if event == "step"]
+    if name in ("plain", "clipped"):
+        assert "send" in events[steps[0] : steps[-1]]
+    if name == "plain" and mode == "sharded":
+        assert "receive" in events[steps[0] : steps[-1]]
+
+
+@pytest.mark.parametrize("mode", ["sharded", "replicated"])
+@pytest.mark.parametrize("name", OVERLAPPED)
+def test_waves_travel_between_the_stacks_and_change_no_result(jobs, mode, name):
+    for rank in itertools.chain(*jobs):
+        check_waves(rank, mode, name)
+
+
+OVER_NCCL = {name: MAKERS[name] for name in ("MuonAdamW", "compressed", "PSGDKron", "Dion")}
+OVER_NCCL["AdamW"] = functools.partial(optim.AdamW, max_grad_norm=0.1)
+
+
+def nccl_job(folder):
+    """NCCL takes one rank for each GPU. With one, its streams and its dtypes are still real."""
+    dist.destroy_process_group()
+    os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    store, device = dist.FileStore(f"{folder}/store", 1), torch.device("cuda", 0)
+    dist.init_process_group("nccl", store=store, rank=0, world_size=1, device_id=device)
+    found = {}
+    for mode in ("sharded", "replicated"):
+        for name, make in OVER_NCCL.items():
+            own_mode = "alone" if (name, mode) == ("AdamW", "replicated") else mode
+            model, optimizer = build(own_mode, make)
+            train(model, optimizer, range(3))
+            weights, state = get_state_dict(model, optimizer)
+            saved = {"model": weights, "optimizer": state}
+            checkpoint.save(saved, checkpoint_id=f"{folder}/{mode}/{name}")
+            found[mode, name] = train(model, optimizer, range(3, 5))
+            found[mode, name, "resumed"] = resume(f"{folder}/{mode}", name, own_mode)
+        found |= {(mode, "waves", name): in_waves(mode, name) for name in ("plain", "clipped")}
+    found["wrapped"] = {wrapper: fit_wrapped(wrapper, device="cuda") for wrapper in WRAPPERS[:3]}
+    return found
+
+
+@pytest.mark.gpu
+def test_one_rank_over_nccl(tmp_path):
+    (found,) = run_on_ranks(1, nccl_job, str(tmp_path))
+    for mode in ("sharded", "replicated"):
+        for name in OVER_NCCL:
+            assert distance(found[mode, name], name) < TOLERANCE, (mode, name)
+            assert torch.equal(found[mode, name, "resumed"], found[mode, name]), (mode, name)
+        for name in ("plain", "clipped"):
+            check_waves(found, mode, name)
+    for wrapper, movement in found["wrapped"].items():
+        assert relative_error(movement, fit_wrapped(None, device="cuda")) < TOLERANCE, wrapper
 
 
 def test_only_floats_are_exchanged(jobs):

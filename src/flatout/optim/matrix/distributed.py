@@ -5,10 +5,9 @@ parameters' place. The new weights are then scattered, or for replicas broadcast
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,36 +16,12 @@ from torch.autograd.graph import increment_version
 
 from flatout.optim.compiler.program import Program
 from flatout.optim.executor.shards import is_sharded, local, local_like
+from flatout.optim.matrix.exchange import Exchange, OwnedMatrix, gather, scatter
 from flatout.optim.matrix.workspace import matrix_shape
-from flatout.runtime import private
 from flatout.runtime.collectives import Ranks
-from flatout.runtime.integers import ceil_div
 
 # Passes over the elements cost about as much as products with a side of this length.
 _ELEMENTWISE_COST = 256
-
-
-class OwnedMatrix(NamedTuple):
-    """One tensor, as a rank sees it.
-
-    Attributes:
-        local: This rank's shard, or its replica.
-        full: The whole tensor on its owner. Elsewhere only its shape counts: a meta tensor.
-        shard_dim: The axis that is cut as by `torch.chunk`, or `None` for a replica.
-    """
-
-    owner: int
-    local: Tensor
-    full: Tensor
-    shard_dim: int | None
-
-    def shard_of(self, rank: int, ranks: int) -> Tensor:
-        """The view of `full` that is `rank`'s shard. It may be empty."""
-        assert self.shard_dim is not None
-        length = self.full.shape[self.shard_dim]
-        size = ceil_div(length, ranks)
-        start = min(rank * size, length)
-        return self.full.narrow(self.shard_dim, start, min(size, length - start))
 
 
 class Owners:
@@ -55,12 +30,15 @@ class Owners:
     Attributes:
         ranks: Those that share the matrices. Without a group, the first sharded matrix names them.
         matrices: By parameter, all that have an owner.
+        exchange: The traffic of the step in progress. Between steps it is empty.
     """
 
     def __init__(self, process_group: dist.ProcessGroup | None) -> None:
         self.ranks = Ranks(process_group)
         self.shares_replicas = process_group is not None
         self.matrices: dict[Tensor, OwnedMatrix] = {}
+        self.exchange = Exchange([], [], self.ranks)
+        self._group_numbers: dict[Tensor, int] = {}
         self._loads: dict[bool, list[int]] = {}  # Of trainable matrices, and of frozen ones.
 
     def add(self, group: dict[str, Any], programs: Sequence[Program]) -> None:
@@ -70,6 +48,7 @@ class Owners:
             if program.stages and (is_sharded(param) or self.shares_replicas):
                 together = any(stage.together for stage in program.stages)
                 jobs.setdefault(None if together else param, []).append(param)
+        self._group_numbers |= dict.fromkeys(group["params"], len(self._group_numbers))
         # Frozen matrices are spread by themselves, so that the work is even with and without them.
         for trains in (True, False):
             alike = [job for job in jobs.values() if any(x.requires_grad for x in job) is trains]
@@ -80,6 +59,7 @@ class Owners:
         """What this rank steps in the place of `param`, if it is the owner."""
         # An owner holds no full copy of a matrix that has always been frozen.
         (matrix,) = self._refreshed([param], with_memory=param.requires_grad)
+        self.exchange.receive([matrix.full])  # New state may be made from the weights.
         return None if matrix.full.is_meta else matrix.full
 
     @contextmanager
@@ -93,12 +73,19 @@ class Owners:
         increment_version(params)
 
     @contextmanager
-    def gathered_grads(self, grads: Mapping[Tensor, Tensor]) -> Iterator[None]:
-        """Inside the block, and inside `gathered`, the full tensors have these gradients."""
+    def exchanging(self, grads: Mapping[Tensor, Tensor]) -> Iterator[None]:
+        """Like `gathered`, with gradients, but inside the block `exchange` says what has come."""
+        params, idle = self._in_stepping_order(grads), self.exchange
+        weights = self._refreshed(params)
         try:
-            gather([self._with_grad(param, grad) for param, grad in grads.items()], self.ranks)
+            gradients = [self._with_grad(param, grads[param]) for param in params]
+            self.exchange = Exchange(weights, gradients, self.ranks)
             yield
+            self.exchange.complete()
+            increment_version(params)
         finally:
+            self.exchange, ended = idle, self.exchange
+            ended.abandon()
             for param in grads:
                 self.matrices[param].full.grad = None
 
@@ -117,6 +104,14 @@ class Owners:
         finally:
             for matrix, original in zip(matrices, originals, strict=True):
                 matrix.local.copy_(original)
+
+    def _in_stepping_order(self, params: Iterable[Tensor]) -> list[Tensor]:
+        """An owner steps one group after another, and in each, matrices of one shape together."""
+        stacks: dict[object, list[Tensor]] = {}
+        for param in params:
+            kind = (self.matrices[param].owner, self._group_numbers[param], param.shape)
+            stacks.setdefault(kind, []).append(param)
+        return [param for alike in stacks.values() for param in alike]
 
     def _assign(self, jobs: Sequence[list[Tensor]], trains: bool, view: str | None) -> None:
         dims = {param: self._shard_dim(param) for job in jobs for param in job}
@@ -200,63 +195,3 @@ def assign(costs: Sequence[int], loads: list[int]) -> list[int]:
         owners[job] = loads.index(min(loads))
         loads[owners[job]] += costs[job]
     return owners
-
-
-def gather(matrices: Sequence[OwnedMatrix], ranks: Ranks) -> None:
-    """Fill the owners' full tensors from the shards. An owner's replica is full already."""
-    for alike in _by_kind(x for x in matrices if x.shard_dim is not None):
-        shards, places = _routes(alike, ranks)
-        _all_to_all(shards, places, alike[0].local, ranks)
-
-
-def scatter(matrices: Sequence[OwnedMatrix], ranks: Ranks) -> None:
-    """Overwrite every shard and replica from its owner's full tensor."""
-    for alike in _by_kind(x for x in matrices if x.shard_dim is not None):
-        shards, places = _routes(alike, ranks)
-        _all_to_all(places, shards, alike[0].local, ranks)
-    for alike in _by_kind(x for x in matrices if x.shard_dim is None):
-        for owner in sorted({x.owner for x in alike}):
-            _broadcast([x.local for x in alike if x.owner == owner], owner, ranks)
-
-
-def _by_kind(matrices: Iterable[OwnedMatrix]) -> Iterable[list[OwnedMatrix]]:
-    kinds = defaultdict(list)
-    for matrix in matrices:
-        kinds[matrix.local.dtype, matrix.local.device].append(matrix)
-    return kinds.values()
-
-
-def _routes(
-    matrices: Sequence[OwnedMatrix], ranks: Ranks
-) -> tuple[list[list[Tensor]], list[list[Tensor]]]:
-    """For each rank: our shards of what it owns, and its shards' places in what we own."""
-    owned = [x for x in matrices if x.owner == ranks.rank]
-    shards = [[x.local for x in matrices if x.owner == rank] for rank in range(ranks.size)]
-    return shards, [[x.shard_of(rank, ranks.size) for x in owned] for rank in range(ranks.size)]
-
-
-def _all_to_all(
-    sources: list[list[Tensor]], targets: list[list[Tensor]], like: Tensor, ranks: Ranks
-) -> None:
-    sent, received = (
-        [sum(map(Tensor.numel, each)) for each in side] for side in (sources, targets)
-    )
-    flat = torch.cat([like.new_empty(0), *(x.reshape(-1) for each in sources for x in each)])
-    _unflatten(
-        ranks.start_all_to_all(flat, sent, received)(), [x for each in targets for x in each]
-    )
-
-
-def _broadcast(replicas: list[Tensor], owner: int, ranks: Ranks) -> None:
-    if owner == ranks.rank:
-        ranks.broadcast(torch.cat([replica.reshape(-1) for replica in replicas]), owner)
-    else:
-        flat = replicas[0].new_empty(sum(map(Tensor.numel, replicas)))
-        _unflatten(ranks.broadcast(flat, owner), replicas)
-
-
-def _unflatten(flat: Tensor, targets: list[Tensor]) -> None:
-    if targets:
-        pieces = flat.split([target.numel() for target in targets])
-        shaped = [piece.view(target.shape) for piece, target in zip(pieces, targets, strict=True)]
-        private.foreach_copy_(targets, shaped)

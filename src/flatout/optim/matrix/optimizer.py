@@ -112,7 +112,7 @@ class MatrixOptimizer(Optimizer, extras={"process_group": None}):
         def full_grad(param: Tensor) -> Tensor | None:
             return owned[param].full.grad if param in owned else grad_of(param)
 
-        with self._owners.gathered(grads), self._owners.gathered_grads(grads):
+        with self._owners.exchanging(grads):
             super()._step(full_grad, extras)
         for param in grads:
             self.state[param][STEPPED] = True
@@ -122,6 +122,12 @@ class MatrixOptimizer(Optimizer, extras={"process_group": None}):
 
     def _add_over_owners(self, total: Tensor) -> Tensor:
         return self._owners.ranks.sum(total.clone())
+
+    def _receive(self, stand_ins: Sequence[Tensor]) -> None:
+        self._owners.exchange.receive(stand_ins)
+
+    def _send(self, stand_ins: Sequence[Tensor]) -> None:
+        self._owners.exchange.send(stand_ins)
 
     def _overwrite(self, makers: Mapping[Tensor, Callable[[], Tensor]]) -> None:
         """Give each parameter the whole weights that its function makes, on its owner alone."""
