@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import flatout
-from flatout import optim
+from flatout import bench, optim
+from flatout.bench.suites import optimizer as suite
 from support.accuracy import relative_error
 from support.matrix_problems import make_params, moved, take_steps, through_singular_values
 
@@ -274,3 +275,9 @@ def test_a_setting_that_shapes_the_state_cannot_change(device, make, name, value
     with pytest.raises(ValueError, match="shapes the state"):
         optimizer.step()
     assert torch.equal(params[0], before)
+
+
+@pytest.mark.parametrize("name", ["Dion", "SOAPMuon"])
+def test_the_benchmark_checks_and_times_them(device, name):
+    cases = suite.cases(device, small=True, quick=False, shape=["24x24"], optimizer=[name])
+    assert bench.run(cases, device=device, seconds=0, show=False).ok

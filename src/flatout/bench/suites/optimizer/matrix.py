@@ -33,7 +33,10 @@ _SOAPS = tuple(
     for name in ("SOAP", "SOLP", "SOAPNAdam", "SOAPAdEMAMix", "KLSOAP", "KLShampoo")
 )
 _PSGDS = ("PSGDKron", "PSGDPRO", "QSGD", "LATHER", "PSGDLRA")
-OPTIMIZERS = (*_MUONS, *_SOAPS, *_PSGDS)
+# HeavyBall has none of these.
+_NEWER_MUONS = ("NorMuon", "Dion", "HyperBallMuon", "SOAPMuon")
+_NEWER_SOAPS = ("HyperBallSOAP", "HyperBallKLSOAP")
+OPTIMIZERS = (*_MUONS, *_SOAPS, *_PSGDS, *_NEWER_MUONS, *_NEWER_SOAPS)
 
 _CHECKED_CALLS = 3
 _GRADIENTS_PER_SHAPE = 8  # At least, so that no parameter meets one twice while it is checked.
@@ -71,6 +74,8 @@ def matrix_case(
 ) -> Case:
     """Steps of one optimizer. `update_precond` makes every step refresh, or none."""
     name, shapes, dtype = problem.optimizer, problem.shapes, problem.dtype
+    if name in (*_NEWER_MUONS, *_NEWER_SOAPS):
+        return _case_without_peers(title, problem, peers, update_precond, device)
     settings = _SETTINGS | _schedule(name, update_precond)
     # A call covers one whole cycle of SOAP's default schedule.
     steps = 2 if name in _SOAPS and update_precond is None else 1
@@ -117,6 +122,41 @@ def matrix_case(
         reference=partial(_trajectory, ours, steps, torch.float64) if like_torch else exact_preset,
         tolerance=tolerance,
         flops=sum(map(_iteration_flops, shapes)) if like_torch else None,
+        stateful=True,
+        checked_calls=_CHECKED_CALLS,
+        observe=updates,
+        parameters={"steps a call": steps},
+        per=("parameter", sum(map(math.prod, shapes))),
+    )
+
+
+def _case_without_peers(
+    title: str,
+    problem: Scenario,
+    peers: Peers,
+    update_precond: bool | None,
+    device: torch.device,
+) -> Case:
+    name, shapes, dtype = problem.optimizer, problem.shapes, problem.dtype
+    if "flatout" not in peers.libraries:
+        raise ValueError(f"library is {list(peers.libraries)}; none of them has {name}")
+    has_eigenbasis = "SOAP" in name
+    settings = _SETTINGS | ({"matrix_view": "flatten"} if name in _NEWER_MUONS else {})
+    steps = 1
+    if has_eigenbasis:  # On SOAP's schedule, so that a call covers a whole cycle.
+        settings |= _schedule(name, update_precond) or {"precondition_frequency": 2}
+        steps = 2 if update_precond is None else 1
+    make = partial(getattr(optim, name), **settings)
+    tolerance = 1e-2 if dtype == torch.float32 else _BF16_ITERATION
+    stepper = Candidate(partial(_stepper, make, steps), setup=True, capturable=False, ours=True)
+    return Case(
+        name=title,
+        inputs=partial(_inputs, shapes, dtype, device),
+        candidates={"flatout": stepper},
+        reference=partial(
+            _trajectory, make, steps, torch.float32 if has_eigenbasis else torch.float64
+        ),
+        tolerance=_SIGNS_IN_AN_EIGENBASIS if has_eigenbasis else tolerance,
         stateful=True,
         checked_calls=_CHECKED_CALLS,
         observe=updates,

@@ -86,7 +86,7 @@ def _dion(update: Value, step: Step) -> Value:
     total = momentum.value + update
     direction, used = step._whole(_PowerStep(), total, outputs=2)
     momentum.value = total - used * (1 - step.hyper("momentum"))
-    return direction  # type: ignore[no-any-return]
+    return direction
 
 
 class Dion(WithAdamW, rule=or_adam(_dion), keywords={"rank_fraction": 0.25}):

@@ -181,7 +181,7 @@ class WithAdamW(_Orthogonal, fixed={"use_muon": True}):
             {"params": list(outer.items()), **adamw},
             {"params": list(vectors.items()), **adamw, "weight_decay": 0.0},
         ]
-        return cls([group for group in groups if group["params"]], lr, **settings)
+        return cls([group for group in groups if group["params"]], lr=lr, **settings)
 
 
 def _muon_or_adam(update: Value, step: Step) -> Value:
@@ -286,7 +286,7 @@ class HyperBallMuon(MuonAdamW, apply=_on_the_sphere):
         super().__init__(params, lr, **settings)
 
     @classmethod
-    def from_model(  # type: ignore[override]
+    def from_model(
         cls,
         model: nn.Module,
         lr: float | Tensor = 1e-2,
