@@ -1,5 +1,7 @@
 """The flags of `flatout bench optimizer`."""
 
+import functools
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -40,6 +42,18 @@ def flags(
     steps: Annotated[int | None, typer.Option(min=1, help="Steps in a window [300].")] = None,
     warmup: Annotated[int | None, typer.Option(min=0, help="Untimed steps first [20].")] = None,
     windows: Annotated[int | None, typer.Option(min=1, help="Timed windows [6].")] = None,
+    convergence: Annotated[
+        bool,
+        typer.Option(
+            "--convergence",
+            help="Instead, train a small GPT with each optimizer at its best rate, for --steps. "
+            "--quick skips the search for that rate, and --plot draws the losses.",
+        ),
+    ] = False,
+    text: Annotated[
+        Path | None,
+        typer.Option(help="What --convergence trains on. [default: Python's standard library]"),
+    ] = None,
 ) -> dict[str, Any]:
     """Time optimizer steps against torch's and HeavyBall's.
 
@@ -56,6 +70,13 @@ def flags(
         "fused": fused,
         "update_precond": update_precond,
     }
+    if convergence:
+        timing = {**chosen, "compile_step": compile_step or None, "optimizer": None}
+        timing |= {"warmup": warmup, "windows": windows}
+        unfit = {f"--{name.replace('_', '-')}": x is not None for name, x in timing.items()}
+        return {"instead": functools.partial(_converge, optimizer, steps, text, unfit)}
+    if text is not None:
+        raise ValueError("--text needs --convergence")
     if any(x is not None for x in (optimizer, dtype, shape, workload, steps, warmup, windows)):
         chosen["sampling"] = {
             "calls": steps or 300,
@@ -63,3 +84,17 @@ def flags(
             "rounds": windows or 6,
         }
     return chosen
+
+
+def _converge(
+    names: Names, steps: int | None, text: Path | None, unfit: dict[str, bool], **common: Any
+) -> None:
+    del common["timeout"]
+    for name in ("details", "resume", "csv", "filters"):
+        unfit["--filter" if name == "filters" else f"--{name}"] = bool(common.pop(name))
+    unfit["--seconds"] = common.pop("seconds") is not None
+    if given := [flag for flag, is_given in unfit.items() if is_given]:
+        raise ValueError(f"{given[0]} is for timing steps; it cannot be used with --convergence")
+    from flatout.bench.suites.optimizer.convergence import compare
+
+    compare(names, steps, text, **common)
