@@ -31,6 +31,7 @@ MAKERS = {
     **{name: getattr(optim, name) for name in (*MUONS[1:], *NEWER_MUONS, *SOAPS, *PSGDS)},
     "Adafactor": optim.Adafactor,
     "clipped": functools.partial(optim.MuonAdamW, **CLIPPED),
+    "overlapped": functools.partial(heavyball.PSGDKron, overlap_exchange=True),
     "compressed": functools.partial(optim.SOAP, ecc="bf16+8"),
     "heavyball.Scion": heavyball.Scion,
     # Their first scale is pooled over matrices that have different owners.
@@ -165,7 +166,7 @@ def in_waves(mode, name):
     model, _ = build(mode, optim.MuonAdamW, hidden=7)
     shared = {"process_group": dist.group.WORLD} if mode == "replicated" else {}
     groups = [{"params": model[:2].parameters()}, {"params": model[2:].parameters()}]
-    optimizer = optim.MuonAdamW(groups, 0.02, **OVERLAPPED[name], **shared)
+    optimizer = optim.MuonAdamW(groups, 0.02, **OVERLAPPED[name], **shared, overlap_exchange=True)
     start, events = whole(model), []
 
     def noting(owner, attribute, event):

@@ -18,6 +18,7 @@ from flatout.optim.compiler.program import Program
 from flatout.optim.executor.shards import is_sharded, local, local_like
 from flatout.optim.matrix.exchange import Exchange, OwnedMatrix, gather, scatter
 from flatout.optim.matrix.workspace import matrix_shape
+from flatout.runtime.checks import check_choice
 from flatout.runtime.collectives import Ranks
 
 # Passes over the elements cost about as much as products with a side of this length.
@@ -30,10 +31,12 @@ class Owners:
     Attributes:
         ranks: Those that share the matrices. Without a group, the first sharded matrix names them.
         matrices: By parameter, all that have an owner.
-        exchange: The traffic of the step in progress. Between steps it is empty.
+        exchange: With `overlaps`, the traffic of the step in progress. Otherwise it is empty.
     """
 
-    def __init__(self, process_group: dist.ProcessGroup | None) -> None:
+    def __init__(self, process_group: dist.ProcessGroup | None, *, overlaps: bool = False) -> None:
+        check_choice("overlap_exchange", overlaps, (False, True))
+        self._overlaps = overlaps
         self.ranks = Ranks(process_group)
         self.shares_replicas = process_group is not None
         self.matrices: dict[Tensor, OwnedMatrix] = {}
@@ -74,14 +77,20 @@ class Owners:
 
     @contextmanager
     def exchanging(self, grads: Mapping[Tensor, Tensor]) -> Iterator[None]:
-        """Like `gathered`, with gradients, but inside the block `exchange` says what has come."""
+        """Like `gathered`, with gradients. What `exchange` holds may still be on its way."""
         params, idle = self._in_stepping_order(grads), self.exchange
         weights = self._refreshed(params)
         try:
             gradients = [self._with_grad(param, grads[param]) for param in params]
-            self.exchange = Exchange(weights, gradients, self.ranks)
-            yield
-            self.exchange.complete()
+            if self._overlaps:
+                self.exchange = Exchange(weights, gradients, self.ranks)
+                yield
+                self.exchange.complete()
+            else:
+                gather(weights, self.ranks)
+                gather(gradients, self.ranks)
+                yield
+                scatter(weights, self.ranks)
             increment_version(params)
         finally:
             self.exchange, ended = idle, self.exchange

@@ -41,7 +41,7 @@ _FLATTENED = (
 )
 
 
-class MatrixOptimizer(Optimizer, extras={"process_group": None}):
+class MatrixOptimizer(Optimizer, extras={"process_group": None, "overlap_exchange": False}):
     """An optimizer whose rule has stages that need whole matrices."""
 
     _watched: ClassVar[tuple[str, ...]] = ()
@@ -54,7 +54,9 @@ class MatrixOptimizer(Optimizer, extras={"process_group": None}):
 
     def _build(self, params: ParamsT, options: Mapping[str, Any], **named: Any) -> None:
         settings = dict(options)
-        self._owners = Owners(settings.pop("process_group", None))
+        self._owners = Owners(
+            settings.pop("process_group", None), overlaps=settings.pop("overlap_exchange", False)
+        )
         super()._build(params, settings, **named)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -89,6 +89,8 @@ class Muon(_Orthogonal, rule=_muon, like_torch=True):
             memory. The default is true.
         process_group (ProcessGroup | None): Ranks that hold replicas, as under DDP. Each matrix is
             then stepped by one of them. FSDP2's shards need no such group.
+        overlap_exchange (bool): Send matrices to and from those ranks in waves, while others are
+            being stepped. The default is false.
     """
 
     def __init__(

@@ -55,6 +55,7 @@ class SOAP(MatrixOptimizer, rule=SoapRule(rules.adam), keywords=_SETTINGS, betas
         precondition_1d (bool): Rotate vectors too (false).
         cuda_graphs (bool): As in `Muon` (true).
         process_group (ProcessGroup | None): As in `Muon`.
+        overlap_exchange (bool): As in `Muon`.
     """
 
     _default_betas: ClassVar[tuple[float, ...]] = (0.9, 0.95)
