@@ -37,7 +37,8 @@ def padded(monkeypatch):
 def test_both_passes_of_torchs_products_are_padded(device, padded, product, shapes):
     inputs = [torch.randn(shape, device=device) for shape in shapes]
     expected = gradients(product, *inputs)
-    with acceleration.accelerate():
+    # On its own thread, autograd would not see the backend that this test has chosen.
+    with acceleration.accelerate(), torch.autograd.set_multithreading_enabled(False):
         actual = gradients(product, *inputs)
     assert len(padded) >= 3
     torch.testing.assert_close(actual, expected, check_stride=True)

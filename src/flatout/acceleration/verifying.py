@@ -16,7 +16,8 @@ from torch.optim import Optimizer
 
 from flatout.acceleration.account import Account
 from flatout.acceleration.sharing import SharedChange
-from flatout.runtime import private
+from flatout.runtime import gates, private
+from flatout.runtime.backend import backend
 from flatout.runtime.device import is_capturing
 from flatout.runtime.dispatch import is_ordinary
 
@@ -144,14 +145,14 @@ class Verifier:
         )
 
     def _watch(self) -> AbstractContextManager[None]:
-        from flatout.runtime.gates import watching
-
-        return watching(self.check_op)
+        return gates.watching(self.check_op)
 
     def _is_due(self, kind: Hashable) -> bool:
         self._calls[kind] += 1
         return self._calls[kind] <= _CALLS_OF_A_KIND
 
+    @backend("reference")  # Its own ops are torch's, and stay out of the account.
+    @gates.suspended()
     def _judge(
         self,
         part: str,

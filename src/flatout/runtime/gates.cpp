@@ -36,7 +36,7 @@ class Gate : public c10::OperatorKernel {
     void operator()(const c10::OperatorHandle &op, c10::DispatchKeySet keys, c10::Stack *stack) {
         auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
         if (!admits(arguments)) {
-            tally->filtered++;
+            tally->filtered += !*host.overrides;  // A watcher's own calls are not the program's.
             return original.callBoxed(op, keys, stack);
         }
         Call call;

@@ -97,6 +97,7 @@ def solve(
     # These never began, or are not finite. They go on from where the call started.
     is_lost = (gaps.isnan() | ~sets.codes.sum(1).isfinite())[:, None]
     codes.zero_().scatter_add_(1, sets.indices.clamp_min(0), sets.codes.masked_fill(is_lost, 0))
+    del sets  # The dense solver needs the room.
     (left,) = (~(gaps <= problem.tol)).nonzero(as_tuple=True)
     if not len(left):
         return

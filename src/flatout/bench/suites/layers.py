@@ -31,7 +31,7 @@ Call = Callable[..., Tensor]
 # torch's functions, by the names that `ops` has for them.
 _TORCH = SimpleNamespace(
     **{name: getattr(functional, name, None) or getattr(torch, name, None) for name in ops.__all__}
-    | {"index": operator.getitem, "contiguous": Tensor.contiguous}
+    | {"index": operator.getitem, "contiguous": lambda x: x.contiguous()}
 )
 
 
