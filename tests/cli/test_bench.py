@@ -45,7 +45,7 @@ def test_the_headline_covers_all_five_features(tmp_path, capsys):
     assert done.status == 0, done.out + done.err
     saved = Results.load(tmp_path / "out.json")
     assert saved.complete
-    assert len({case.group for case in saved.cases}) >= len(SUITES)
+    assert len({case.group for case in saved.cases}) == 5
     assert ("CPU path" in done.out) != torch.cuda.is_available()
 
 

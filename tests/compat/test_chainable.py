@@ -136,6 +136,8 @@ def test_orig_shapes_must_still_be_the_shapes():
 
 
 def test_utils_set_torchs_options_and_refuse_what_would_change_results(monkeypatch):
+    # torch's own test helpers, which other tests import, freeze these options.
+    monkeypatch.setattr(torch.backends.m, "flags_frozen", lambda: False)
     precision = torch.get_float32_matmul_precision()
     for name in ("benchmark", "benchmark_limit", "deterministic"):
         monkeypatch.setattr(torch.backends.cudnn, name, getattr(torch.backends.cudnn, name))

@@ -13,6 +13,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from support.c_compiler import build_quickly
+
 TESTS = Path(__file__).parents[1]
 
 
@@ -54,6 +56,7 @@ if __name__ == "__main__":
     path, name, arguments = torch.load(Path(sys.argv[1], "job"), weights_only=False)
     # A collective that some rank never joins then fails, instead of hanging.
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=180))
+    build_quickly()
     torch.manual_seed(0)
     result = runpy.run_path(path)[name](*arguments)
     torch.save(result, Path(sys.argv[1], str(dist.get_rank())))

@@ -109,7 +109,7 @@ def _can_add(target: Tensor, dim: int, ids: Tensor, source: Tensor) -> bool:
         _suit_kernels(source, ids)
         and (target.dtype, target.device, ids.ndim) == (source.dtype, source.device, 1)
         and target.numel() > 0
-        and target.shape[dim] < _MOST
+        and max(target.shape, default=0) < _MOST
         and source.shape == (*target.shape[:dim], len(ids), *target.shape[dim + 1 :])
     )
 

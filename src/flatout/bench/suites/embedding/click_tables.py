@@ -43,9 +43,8 @@ class ClickTables:
         candidates = {"flatout": Candidate(self._flatout, setup=True, ours=True)}
         # The matrix, Adagrad's sums, and room to build them.
         needed = 4 * 4 * sum(self.rows) * self.width
-        if dense and needed <= (
-            device_facts(device).memory_bytes if device.type == "cuda" else 2**32
-        ):
+        has_card = device.type == "cuda" and torch.cuda.is_available()  # A listing needs none.
+        if dense and needed <= (device_facts(device).memory_bytes if has_card else 2**32):
             candidates["concatenated"] = Candidate(self._dense, setup=True, capturable=False)
         ids = f"zipf {self.exponent:g}" if self.exponent else "uniform"
         label = f"{len(self.rows)} tables ×{self.width} {ids} {self.optimizer}"
