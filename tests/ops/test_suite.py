@@ -1,3 +1,4 @@
+import functools
 from collections import Counter
 from dataclasses import replace
 
@@ -83,6 +84,15 @@ def test_the_kernels_are_right_in_every_case_of_a_layer(device, kernels):
         ours = replace(case, candidates={"flatout": case.candidates["flatout"]}, stateful=True)
         (outcome,) = runner.measure(ours, {}).outcomes
         assert outcome.status == "ok", (case.name, outcome.reason)
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_a_layers_compiled_peer_traces(monkeypatch, group):
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+    case = next(suite.cases(CPU, small=True, quick=False, groups=[group]))
+    inputs = case.inputs()
+    compiled, eager = (case.candidates[name].function(*inputs) for name in ("compiled", "eager"))
+    torch.testing.assert_close(compiled(), eager())
 
 
 def test_a_quick_run_finds_every_candidate_right():

@@ -262,6 +262,20 @@ def test_a_gate_gives_torch_the_shapes_of_a_program_that_never_repeats(device, m
     assert gates.tallies()["trial", "tan"] == (66, 0, 135)
 
 
+def test_a_gate_keeps_taking_a_shape_whose_numbers_change(device):
+    """Or a checkpoint could meet torch's batch norm where it had saved for ours."""
+    seen = []
+    family = gates.Family(
+        "numbers",
+        {"hardshrink": lambda x, at: seen.append(at) or x.clone()},
+        lambda _: gates.Gate(0),
+    )
+    with gates.replaced(family):
+        for bound in range(1, 200):
+            torch.ones(3, device=device).hardshrink(bound)
+    assert seen == list(range(1, 200))
+
+
 def test_a_watcher_gets_both_kernels(device):
     x, seen = torch.randn(4, 6, device=device), []
 

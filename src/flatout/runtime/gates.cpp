@@ -42,8 +42,8 @@ class Gate : public c10::OperatorKernel {
         Call call;
         bool is_known = !*host.overrides && Call::is_unwatched();
         for (const c10::IValue &argument : arguments) is_known = is_known && call.add(argument);
-        auto entry = is_known ? find(call) : nullptr;
-        if (is_known && (!entry || entry->verdict == Entry::DECLINED)) {
+        auto entry = is_known ? kinds.find(call, MOST_KINDS) : nullptr;
+        if (is_known && declines(call, entry.get())) {
             tally->declined++;
             return original.callBoxed(op, keys, stack);
         }
@@ -60,25 +60,39 @@ class Gate : public c10::OperatorKernel {
     }
 
   private:
-    // To plan and record a new kind of call costs what about this many calls gain.
-    static const int64_t FREE_KINDS = 64, CALLS_FOR_A_KIND = 64, MOST_KINDS = 4096;
+    // To plan and record for new shapes costs what about this many calls gain.
+    static const int64_t FREE_SHAPES = 64, CALLS_FOR_A_SHAPE = 64, MOST_KINDS = 4096;
 
     SafeKernelFunction original, replacement;
     int64_t fewest;
     int rule;
     Tally *tally;
-    Table table;
-    std::atomic<int64_t> calls = 0, kinds = 0;
+    Table kinds, shapes;
+    std::atomic<int64_t> calls = 0, welcomed = 0;
 
-    // A verdict is never taken back, so a checkpoint's two forward passes take the same way.
-    std::shared_ptr<Entry> find(const Call &call) {
-        auto entry = table.find(call, MOST_KINDS);
-        if (entry && entry->verdict == Entry::NEW) {
-            if (kinds < FREE_KINDS + calls / CALLS_FOR_A_KIND) kinds++;
-            else entry->verdict = Entry::DECLINED;
+    bool declines(const Call &call, Entry *entry) {
+        if ((!entry || entry->verdict == Entry::NEW) && !welcomes(call)) {
+            if (entry) entry->verdict = Entry::DECLINED;
+            return true;
         }
-        if (entry && entry->verdict != Entry::DECLINED) calls++;
-        return entry;
+        if (entry && entry->verdict == Entry::DECLINED) return true;
+        calls++;
+        return false;
+    }
+
+    // It goes by shapes alone and for good, so a checkpoint's two forward passes take the same way.
+    bool welcomes(const Call &call) {
+        Call shape;
+        shape.key.clear();
+        for (const Tensor &tensor : call.tensors)
+            shape.key.append(tensor.sizes().begin(), tensor.sizes().end());
+        auto entry = shapes.find(shape, MOST_KINDS);
+        if (entry && entry->verdict == Entry::NEW) {
+            bool has_room = welcomed < FREE_SHAPES + calls / CALLS_FOR_A_SHAPE;
+            welcomed += has_room;
+            entry->verdict = has_room ? Entry::SEEN : Entry::DECLINED;
+        }
+        return entry && entry->verdict == Entry::SEEN;
     }
 
     bool admits(c10::ArrayRef<c10::IValue> arguments) const {

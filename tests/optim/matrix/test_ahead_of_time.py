@@ -2,6 +2,7 @@ import torch
 
 from flatout import optim
 from flatout.optim.linalg.factorizations import invert_upper, shifted_power_step
+from flatout.optim.linalg.products import multiply_axes
 from flatout.optim.matrix import probes
 
 
@@ -10,6 +11,7 @@ def every_kernel():
     stack = torch.zeros(2, 256, 256)
     shifted_power_step(stack, stack, 1e-8)
     invert_upper(stack)
+    multiply_axes(stack.clone(), {0: stack, 1: stack})
     probes.dampen(stack, probes.Draws(*torch.zeros(2, 2, dtype=torch.int32)), 1e-9)
 
 

@@ -80,7 +80,6 @@ def _load_tile(
         "symmetric",
         "has_weights",
         "keep_finite",
-        "splits_result",
     ],
     do_not_specialize_on_alignment=["weights_ptr"],
 )
@@ -104,8 +103,8 @@ def product_kernel(
     symmetric: int,
     has_weights: int,
     keep_finite: int,
-    splits_result: int,
     SPLIT: tl.constexpr,
+    SPLITS_RESULT: tl.constexpr,
     LEFT_INNER_FIRST: tl.constexpr,
     RIGHT_INNER_FIRST: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -114,7 +113,7 @@ def product_kernel(
     """out = alpha·weight·left·right + beta·addend + diagonal·I, a tile to a program.
 
     With `SPLIT`, each operand is two bf16 matrices, a value and its remainder, and with
-    `splits_result` each matrix of `out` is room for two such. A matrix whose weight is zero is left
+    `SPLITS_RESULT` each matrix of `out` is room for two such. A matrix whose weight is zero is left
     as it is. What varies from call to call is a run-time flag, since each further compilation would
     add seconds to the first step.
     """
@@ -161,7 +160,7 @@ def product_kernel(
     out_ptr += matrix.to(tl.int64) * out_strides[0]
     addend_ptr += matrix.to(tl.int64) * addend_strides[0]
     row = top + tl.arange(0, BLOCK)[:, None]
-    if SPLIT and splits_result != 0:
+    if SPLITS_RESULT:  # With both endings in one kernel, its registers would spill.
         high_ptr = out_ptr.to(tl.pointer_type(tl.bfloat16), bitcast=True)
         for half in tl.static_range(2):
             column = side + half * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, :]

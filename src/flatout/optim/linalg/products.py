@@ -64,8 +64,8 @@ class _Layout(NamedTuple):
     symmetric: int = 0
     has_weights: int = 0
     keep_finite: int = 0
-    splits_result: int = 0
     SPLIT: bool = True
+    SPLITS_RESULT: bool = False
     LEFT_INNER_FIRST: bool = False
     RIGHT_INNER_FIRST: bool = False
 
@@ -224,7 +224,7 @@ def _multiply_both_sides(stack: Tensor, left: Tensor, right: Tensor, triangle: T
     tiling, part = _tiling(rows, columns, stack.device), _PART_OF_ROW[triangle]
     middle = stack.new_empty((count, columns, round_up(rows, 16)))
     strides = middle.stride()[:2]
-    layout = _Layout(strides, strides, columns, rows, columns, left_part=part, splits_result=1)
+    layout = _Layout(strides, strides, columns, rows, columns, left_part=part, SPLITS_RESULT=True)
     _multiply(
         middle,
         _split(right, triangle, None, tiling),
