@@ -43,7 +43,7 @@ def _from_model(kind: Any, **settings: Any) -> Method:
 METHODS: dict[str, tuple[Method, float]] = {
     "AdamW": (_plain(optim.AdamW, **_BETAS), 2e-3),
     "AdamW-8bit": (_plain(optim.AdamW, **_BETAS, state_dtype=torch.int8), 2e-3),
-    "AdamW-4bit": (_plain(optim.AdamW, **_BETAS, state_dtype=torch.int4), 2e-3),
+    "AdamW-4bit": (_plain(optim.AdamW, **_BETAS, state_dtype=torch.int4), 2e-3),  # type: ignore[attr-defined]
     "Muon": (_from_model(optim.MuonAdamW), 4e-3),
     "Muon-parts": (_from_model(optim.MuonAdamW, split="parts"), 4e-3),
     "Muon-heads": (_from_model(optim.MuonAdamW, split="heads"), 4e-3),
