@@ -22,10 +22,10 @@ from torch.compiler import is_compiling
 from flatout.ops.layout import Layout, describe
 from flatout.runtime.backend import Backend, backend, current_backend
 from flatout.runtime.checks import KERNEL_FLOATS, wrap_dim
-from flatout.runtime.dispatch import PLAIN_TYPES, is_ordinary
+from flatout.runtime.dispatch import PLAIN_TYPES, EagerMode, is_ordinary
 from flatout.runtime.gates import Replacements
 from flatout.runtime.memo import CallMemo
-from flatout.runtime.private import DispatchMode, is_in_functorch
+from flatout.runtime.private import is_in_functorch
 from flatout.runtime.tapes import taped
 
 KERNEL_DTYPES = frozenset(
@@ -108,16 +108,12 @@ def _first(result: Tensor | Sequence[Tensor]) -> Tensor:
     return result if isinstance(result, Tensor) else result[0]
 
 
-class KernelMode(DispatchMode):
+class KernelMode(EagerMode):
     """Runs kernels for the ATen ops called inside it, below torch's own autograd and autocast."""
 
     def __init__(self, replacements: Replacements) -> None:
         super().__init__()
         self._replacements = replacements
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Or the first call would spend seconds importing it.
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None

@@ -5,11 +5,19 @@ from typing import Any
 
 import torch
 
-from flatout.runtime.private import is_intercepted
+from flatout.runtime.private import DispatchMode, is_intercepted
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 RECORDER: ContextVar[Any] = ContextVar("flatout_recorder", default=None)  # A `tapes.Recorder`.
 recording = RECORDER.get
+
+
+class EagerMode(DispatchMode):
+    """A dispatch mode that is never entered while compiling."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Or the first call would spend seconds importing it.
 
 
 def is_dense(value: Any) -> bool:

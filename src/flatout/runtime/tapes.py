@@ -22,10 +22,10 @@ from torch import Tensor
 
 from flatout.runtime.backend import OVERRIDES, triton_installed
 from flatout.runtime.cache import forget_with_plans
-from flatout.runtime.dispatch import RECORDER
+from flatout.runtime.dispatch import RECORDER, EagerMode
 from flatout.runtime.faults import is_fault_log
 from flatout.runtime.native import build_against_torch, has_cxx_compiler
-from flatout.runtime.private import DispatchMode, hidden_from_dynamo, tensor_impl_address
+from flatout.runtime.private import hidden_from_dynamo, tensor_impl_address
 
 T = TypeVar("T")
 Request = tuple[object, tuple[Tensor, ...]]  # A place for a tape, and the tensors of its call.
@@ -85,7 +85,7 @@ def taped(name: Hashable, function: Callable[..., T], *arguments: Any) -> T:
 @functools.cache
 def are_expected() -> bool:
     """Whether calls will come to be played. Unlike `loaded`, this never changes."""
-    return has_cxx_compiler() and triton_installed()
+    return triton_installed() and has_cxx_compiler()
 
 
 def is_wanted() -> bool:
@@ -163,7 +163,7 @@ def record(request: Request, function: Callable[..., T], arguments: Sequence[Any
     return result
 
 
-class Recorder(DispatchMode):
+class Recorder(EagerMode):
     """Watches torch's ops, and is told of launches and of autograd functions."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
@@ -174,10 +174,6 @@ class Recorder(DispatchMode):
         self._launches = array("q")
         self._passes: tuple[Any, ...] = ()
         self._is_playable = len({tensor.device for tensor in tensors}) == 1
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Or the first call would spend seconds importing it.
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None

@@ -68,17 +68,17 @@ def index_add(
     return fall_back(torch.index_add, input, dim, index, source, alpha=alpha, out=out)
 
 
-def sum_rows(
-    rows: Tensor, ids: Tensor, size: int, wraps: bool = False, skipped: int = -1
-) -> Tensor | None:
+def sum_rows(rows: Tensor, ids: Tensor, size: int, wraps: bool = False) -> Tensor | None:
     """`size` sums of the slices of `rows`, whose leading shape is that of `ids`; or None.
 
-    An id that is `skipped` or out of range is passed over. If it `wraps`, it may be negative.
+    An id that is out of range is passed over. If it `wraps`, it may be negative.
     """
-    return attempted(_sum_rows, rows, ids, size, wraps, skipped)
+    return attempted(_sum_rows, rows, ids, size, wraps)
 
 
-def _sum_rows(rows: Tensor, ids: Tensor, size: int, wraps: bool, skipped: int) -> Tensor | None:
+def _sum_rows(
+    rows: Tensor, ids: Tensor, size: int, wraps: bool, skipped: int = -1
+) -> Tensor | None:
     if not (_suit_kernels(rows, ids) and rows.shape[: ids.ndim] == ids.shape and 0 < size < _MOST):
         return None
     from flatout.ops.scatter.plan import Keys, started

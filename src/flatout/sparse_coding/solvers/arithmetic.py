@@ -7,6 +7,10 @@ ROW_NORM = tl.constexpr(2.0**12)
 # The fp16 dictionary is stored this much larger, which keeps its low halves out of the subnormals.
 DICTIONARY_GAIN = tl.constexpr(2.0**8)
 
+# For a kernel that branches on a sum of products. Threads add each other's parts, and one that
+# fused its own product into the addition would round differently from the rest, and disagree.
+SAME_IN_ALL_THREADS = {"enable_fp_fusion": False}
+
 
 @triton.jit
 def floor_power_of_2(value: tl.tensor) -> tl.tensor:

@@ -7,9 +7,9 @@ import triton.language as tl
 from torch import Tensor
 
 from flatout.runtime.integers import next_power_of_2
+from flatout.sparse_coding.solvers.arithmetic import SAME_IN_ALL_THREADS
 from flatout.sparse_coding.solvers.operands import shared_launch
 from flatout.sparse_coding.solvers.screening import (
-    SAME_IN_ALL_THREADS,
     Screen,
     cosine_error,
     narrowed,

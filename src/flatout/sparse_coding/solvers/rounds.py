@@ -17,6 +17,7 @@ from flatout.sparse_coding import working_sets
 from flatout.sparse_coding.problem import Problem
 from flatout.sparse_coding.reference import unit_atoms
 from flatout.sparse_coding.solvers.arithmetic import (
+    SAME_IN_ALL_THREADS,
     damp,
     floor_power_of_2,
     gap_terms,
@@ -25,7 +26,6 @@ from flatout.sparse_coding.solvers.arithmetic import (
 )
 from flatout.sparse_coding.solvers.operands import shared_launch
 from flatout.sparse_coding.solvers.screening import (
-    SAME_IN_ALL_THREADS,
     UNIT_GAIN,
     Screen,
     cosine_error,

@@ -24,10 +24,6 @@ MOST_FEATURES = 8192  # A row's kernels hold it in registers.
 UNIT_GAIN = tl.constexpr(2.0**7)
 _ROW_TILES = tl.constexpr(16)  # So many run side by side, and share each tile of atoms through L2.
 
-# For a kernel that branches on a sum of products. Threads add each other's parts, and one that
-# fused its own product into the addition would round differently from the rest, and disagree.
-SAME_IN_ALL_THREADS = {"enable_fp_fusion": False}
-
 
 def cosine_error(features: int) -> float:
     """Both factors and the result are rounded to 11 bits, and tensor cores truncate their sums."""

@@ -17,7 +17,12 @@ from flatout.runtime.device import is_capturing
 from flatout.runtime.graphs import Replay
 from flatout.runtime.integers import ceil_div, next_power_of_2, round_up
 from flatout.sparse_coding.problem import CHECK_EVERY, Precision, Problem, Solution, momenta
-from flatout.sparse_coding.solvers.arithmetic import gap_terms, load_constants, relative_gap
+from flatout.sparse_coding.solvers.arithmetic import (
+    SAME_IN_ALL_THREADS,
+    gap_terms,
+    load_constants,
+    relative_gap,
+)
 from flatout.sparse_coding.solvers.iteration import Mode, State, allocate, bind_iteration, iterate
 from flatout.sparse_coding.solvers.operands import (
     ROW_BLOCK,
@@ -87,9 +92,8 @@ class Workspace:
         torch.arange(len(state.origin), out=state.origin)
         state.origin[len(solution.codes) :] = -1
         state.momentum.zero_()
-        # Fused products would give each thread a gap of its own, and they might branch apart.
         certify = shared_launch(
-            certify_kernel, POSITIVE=problem.positive, BLOCK=ROW_BLOCK, enable_fp_fusion=False
+            certify_kernel, POSITIVE=problem.positive, BLOCK=ROW_BLOCK, **SAME_IN_ALL_THREADS
         )
         done = 0
         while rows:
