@@ -14,7 +14,11 @@ from flatout.runtime.backend import triton_installed
 from support.ahead_of_time import Compiler, cards_named
 from support.c_compiler import build_quickly
 from support.hints import check_hints
-from support.interpreter import patch_language_once_a_launch, skip_overflow_checks
+from support.interpreter import (
+    patch_language_once_a_launch,
+    reduce_xor_in_numpy,
+    skip_overflow_checks,
+)
 from support.launches import pin_choice
 
 HAS_GPU = torch.cuda.is_available()
@@ -25,6 +29,7 @@ if not HAS_GPU:
         check_hints()
         skip_overflow_checks()
         patch_language_once_a_launch()
+        reduce_xor_in_numpy()
 
 build_quickly()
 os.environ["FLATOUT_TUNING"] = os.devnull  # The tables that this user has tuned must not count.

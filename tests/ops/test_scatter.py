@@ -28,7 +28,7 @@ def test_index_add_through_every_level(device, count, width, kind, dtype):
     )
 
 
-@pytest.mark.parametrize(("size", "count"), [(1, 1), (255, 256), (256, 600), (2**30, 300)])
+@pytest.mark.parametrize(("size", "count"), [(1, 1), (255, 1024), (256, 2100), (2**30, 300)])
 def test_the_sort_is_stable_and_puts_bad_ids_last(device, size, count):
     ids = torch.randint(-size - 2, size + 2, (count, 2), device=device)[:, 0]
     keys = torch.where(ids < 0, ids + size, ids)

@@ -40,3 +40,20 @@ def patch_language_once_a_launch():
             patched.clear()
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_if_new, launch_unpatched
+
+
+def reduce_xor_in_numpy():
+    """`tl.sort` is made of these, and the interpreter would take them an element at a time."""
+    import numpy
+    import triton.language as tl
+    from triton.runtime.interpreter import ReduceOps
+
+    reduce = ReduceOps.apply_impl
+
+    def reduce_quickly(self, inputs):
+        if self.combine_fn is not tl.standard._xor_combine:
+            return reduce(self, inputs)
+        result = numpy.bitwise_xor.reduce(inputs[0].handle.data, self.axis, keepdims=self.keep_dims)
+        return self.to_tensor(result, inputs[0].dtype)
+
+    ReduceOps.apply_impl = reduce_quickly

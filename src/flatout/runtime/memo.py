@@ -24,7 +24,8 @@ class CallMemo:
     """
 
     def __init__(self, capacity: int = CAPACITY) -> None:
-        # For each kind of call: a guard, the function to run, the backend and the grad mode.
+        # For each kind of call: a guard, the function to run, the backend, the grad mode, and
+        # whether it can go onto a tape.
         self._variants: Any = cached_up_to(capacity)(lambda *_: [])
 
     def recall(self, call: Hashable, first: Any, second: Any = None) -> Any:
@@ -40,14 +41,14 @@ class CallMemo:
             )
         except (AttributeError, RuntimeError, TypeError):
             return None  # Not valid; or nested, on which a guard would abort the process.
-        for fits, run, backend, grad_mode in variants:
+        for fits, run, backend, grad_mode, may_tape in variants:
             if (
                 (fits(first) if second is None else fits(first, second))
                 and backend == current_backend()
                 and grad_mode is is_grad_enabled()
                 and forward_ad_level() < 0
             ):
-                return tapes.taped(call, run, first, second)
+                return tapes.taped(call, run, first, second) if may_tape else run(first, second)
         return None
 
     def remember(self, call: Hashable, run: Callable[..., T], *tensors: Tensor) -> T:
@@ -55,7 +56,8 @@ class CallMemo:
         first, *second = tensors
         variants = self._variants(call, first.shape, first.dtype, not second or second[0].shape)
         of_two = run if second else lambda first, _: run(first)
-        newest = (tensor_guard(tensors), of_two, current_backend(), is_grad_enabled())
+        may_tape = first.device == tensors[-1].device  # A tape cannot read the host's values.
+        newest = (tensor_guard(tensors), of_two, current_backend(), is_grad_enabled(), may_tape)
         variants[:] = [newest, *variants][:_VARIANTS]
         return run(*tensors)
 

@@ -108,8 +108,12 @@ class Layers:
             with torch.autocast(self.device.type, BF16, enabled=logits.dtype is BF16):
                 return library.cross_entropy(logits, target)
 
+        def liger(library: Any, logits: Tensor, target: Tensor) -> Tensor:
+            return library.liger_cross_entropy(logits, target).float()
+
         title, moved = _title("cross_entropy", shape, BF16), 3 * math.prod(shape) * BF16.itemsize
-        return self.case(title, call, inputs, moved, backward=True, peer_tolerance=0.1)
+        peer = liger if len(shape) == 2 else None
+        return self.case(title, call, inputs, moved, backward=True, liger=peer, peer_tolerance=0.1)
 
     def rows(self, name: str, count: int, width: int, backward: bool = False) -> Case:
         shape = self.shape(count, width)
@@ -145,9 +149,13 @@ class Layers:
                 return library.group_norm(x, shape[1] // 8, weight, bias)
             return library.batch_norm(x, None, None, weight, bias, True)
 
+        def liger(library: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+            return library.liger_group_norm(x, weight, bias, shape[1], shape[1] // 8, 1e-5)
+
         # The moments need a pass of their own, and so do the sums of the gradient.
         moved = math.prod(shape) * BF16.itemsize * (8 if backward else 3)
-        return self.case(_title(name, shape, layout, BF16), call, inputs, moved, backward=backward)
+        title, peer = _title(name, shape, layout, BF16), liger if name == "group_norm" else None
+        return self.case(title, call, inputs, moved, backward=backward, liger=peer)
 
 
 def _call(function: Callable[..., Any], *arguments: Any) -> Any:

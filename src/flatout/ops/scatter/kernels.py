@@ -57,74 +57,45 @@ def add_runs_kernel(
     mask = (begin < count) & inside(columns, column)
     source_ptr += offsets(columns, column, SOURCE)
     target_ptr += offsets(columns, column, TARGET)
+    last_place = count - 1  # Past the end, the last id goes on, with zeros.
+    ids: tl.tuple = ()
+    for step in tl.static_range(CHUNK):
+        ids += (tl.load(ids_ptr + tl.minimum(begin + step, last_place)),)
+        if ASSERTS:
+            tl.device_assert((ids[step] >= 0) & (ids[step] < rows.length), "index out of bounds")
+    first, last = ids[0], ids[CHUNK - 1]
+
+    # Every load comes before any store, so that a chunk waits for memory once.
+    terms: tl.tuple = ()
+    targets: tl.tuple = ()
+    for step in tl.static_range(CHUNK):
+        row = tl.minimum(begin + step, last_place)
+        if order_ptr is not None:
+            row = tl.load(order_ptr + row).to(tl.int64)
+        exists = mask & (begin + step < count)
+        terms += (load(source_ptr + offsets(rows, row, SOURCE), exists, _COLUMN, 0.0),)
+        is_written = (ids[step] >= 0) & (ids[step] < rows.length)
+        if step < CHUNK - 1:
+            is_written &= ids[step] != ids[step + 1]
+        if carried_ptr is not None:
+            is_written &= (ids[step] != first) & (ids[step] != last)
+        pointers = target_ptr + offsets(rows, ids[step].to(tl.int64), TARGET)
+        targets += ((pointers, mask & is_written, load(pointers, mask & is_written, _COLUMN)),)
+
+    total = tl.zeros((CHUNKS, COLUMNS), tl.float32)
+    head, current = total, first
+    for step in tl.static_range(CHUNK):
+        total = tl.where(ids[step] == current, total, 0.0) + terms[step].to(tl.float32)
+        current = ids[step]
+        head = tl.where(current == first, total, head)
+        pointers, written, old = targets[step]
+        sums = old.to(tl.float32) + alpha * total
+        store(pointers, narrow(sums, pointers.dtype.element_ty), written, _COLUMN)
+
     if carried_ptr is not None:
-        carried_ptr += (
-            2 * chunk * (columns.length // columns.size_unit * columns.size_unit) + column
-        )
-
-    first, total = _fetch(source_ptr, ids_ptr, order_ptr, begin, count, rows, mask, ASSERTS)
-    current = first
-    upcoming_id, upcoming = _fetch(
-        source_ptr, ids_ptr, order_ptr, begin + 1, count, rows, mask, ASSERTS
-    )
-    for step in range(2, CHUNK + 1):  # The next row is on its way while this one is added.
-        row_id, row = upcoming_id, upcoming
-        fetches = mask & (step < CHUNK)
-        upcoming_id, upcoming = _fetch(
-            source_ptr, ids_ptr, order_ptr, begin + step, count, rows, fetches, ASSERTS
-        )
-        ends = row_id != current
-        if carried_ptr is None:
-            _add(target_ptr, current, alpha * total, rows, mask & ends)
-        else:
-            store(carried_ptr, total, mask & (ends & (current == first)), _COLUMN)
-            _add(target_ptr, current, alpha * total, rows, mask & (ends & (current != first)))
-        current, total = row_id, tl.where(ends, row, total + row)
-
-    if carried_ptr is None:
-        _add(target_ptr, current, alpha * total, rows, mask)
-    else:
-        store(carried_ptr, tl.zeros_like(total), mask & (current == first), _COLUMN)
-        store(
-            carried_ptr + columns.length // columns.size_unit * columns.size_unit,
-            total,
-            mask,
-            _COLUMN,
-        )
+        width = columns.length // columns.size_unit * columns.size_unit
+        carried_ptr += 2 * chunk * width + column
+        store(carried_ptr, tl.where(first == last, 0.0, head), mask, _COLUMN)
+        store(carried_ptr + width, total, mask, _COLUMN)
         tl.store(carried_ids_ptr + 2 * chunk, first, begin < count)
-        tl.store(
-            carried_ids_ptr + 2 * chunk + 1,
-            current,
-            begin < count,
-        )
-
-
-@triton.jit
-def _fetch(
-    source_ptr: tl.tensor,
-    ids_ptr: tl.tensor,
-    order_ptr: tl.tensor,
-    place: tl.tensor,
-    count: tl.tensor,
-    rows: Axis,
-    mask: tl.tensor,
-    ASSERTS: tl.constexpr,
-) -> tl.tuple:
-    """An id and its row. Past the end, the last id goes on, with zeros."""
-    last = tl.minimum(place, count - 1)
-    row_id = tl.load(ids_ptr + last)
-    if ASSERTS:
-        tl.device_assert((row_id >= 0) & (row_id < rows.length), "index out of bounds")
-    row = last if order_ptr is None else tl.load(order_ptr + last).to(tl.int64)
-    values = load(source_ptr + offsets(rows, row, SOURCE), mask & (place < count), _COLUMN, 0.0)
-    return row_id, values.to(tl.float32)
-
-
-@triton.jit
-def _add(
-    target_ptr: tl.tensor, row_id: tl.tensor, values: tl.tensor, rows: Axis, mask: tl.tensor
-) -> None:
-    pointers = target_ptr + offsets(rows, row_id.to(tl.int64), TARGET)
-    mask &= (row_id >= 0) & (row_id < rows.length)
-    sums = load(pointers, mask, _COLUMN).to(tl.float32) + values
-    store(pointers, narrow(sums, pointers.dtype.element_ty), mask, _COLUMN)
+        tl.store(carried_ids_ptr + 2 * chunk + 1, last, begin < count)

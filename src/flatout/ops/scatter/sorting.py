@@ -15,7 +15,7 @@ from flatout.runtime.cache import cached
 from flatout.runtime.integers import ceil_div
 from flatout.runtime.launch import Launch
 
-_BLOCK = tl.constexpr(256)
+_BLOCK = tl.constexpr(1024)
 _DIGITS = tl.constexpr(256)
 _SUMMED_DIGITS = tl.constexpr(4)
 
@@ -53,10 +53,10 @@ def _launches(
     _dtype: torch.dtype, _device: torch.device, wraps: bool
 ) -> tuple[Launch, Launch, Launch, list[Launch]]:
     return (
-        Launch(keys_kernel, WRAPS=wraps, num_warps=2),
-        Launch(count_digits_kernel, num_warps=2),
+        Launch(keys_kernel, WRAPS=wraps),
+        Launch(count_digits_kernel),
         Launch(sum_counts_kernel, (_DIGITS.value // _SUMMED_DIGITS.value,)),
-        [Launch(move_kernel, num_warps=2) for _ in range(2)],  # With an order, and without.
+        [Launch(move_kernel) for _ in range(2)],  # With an order, and without.
     )
 
 
@@ -90,14 +90,14 @@ def count_digits_kernel(
 
 @triton.jit(do_not_specialize=["blocks"])
 def sum_counts_kernel(counts_ptr: tl.tensor, totals_ptr: tl.tensor, blocks: tl.int32) -> None:
-    """Each count of a digit becomes the sum of those in earlier blocks."""
+    """Each count of a digit becomes the sum of those up to its block."""
     digit = tl.program_id(0) * _SUMMED_DIGITS + tl.arange(0, _SUMMED_DIGITS)[:, None]
     totals = tl.zeros(digit.shape, tl.int32)
     for start in range(0, blocks, 512):
         block = start + tl.arange(0, 512)[None, :]
         pointers = counts_ptr + digit * blocks + block
         counts = tl.load(pointers, block < blocks, 0)
-        tl.store(pointers, totals + tl.cumsum(counts, 1) - counts, block < blocks)
+        tl.store(pointers, totals + tl.cumsum(counts, 1), block < blocks)
         totals += tl.sum(counts, 1, keep_dims=True)
     tl.store(totals_ptr + digit, totals)
 
@@ -114,17 +114,16 @@ def move_kernel(
     shift: tl.int32,
 ) -> None:
     """A key goes after all lower digits, and after its own in earlier blocks and in this one."""
-    first, within = tl.program_id(0) * _BLOCK, tl.arange(0, _BLOCK)
-    place = first + within
-    digit = _digits(keys_ptr, place, count, shift)
-    totals = tl.load(totals_ptr + tl.arange(0, _DIGITS))
-    to = tl.gather(tl.cumsum(totals, 0) - totals, digit, 0)
-    to += tl.load(counts_ptr + digit * tl.num_programs(0) + tl.program_id(0))
-    lowest, earlier = digit * _BLOCK, within.to(tl.uint32)
-    for other in tl.range(tl.minimum(count - first, _BLOCK), loop_unroll_factor=8):
-        # One comparison tells that the other has the same digit, and comes earlier.
-        mark = (tl.load(keys_ptr + first + other) >> shift & (_DIGITS - 1)) * _BLOCK + other
-        to += ((mark - lowest).to(tl.uint32) < earlier).to(tl.int32)
+    block, within = tl.program_id(0), tl.arange(0, _BLOCK)
+    digit = tl.arange(0, _DIGITS)
+    counts_ptr += digit * tl.num_programs(0) + block
+    earlier = tl.load(counts_ptr - 1, (digit >= 0) & (block > 0), 0)
+    elsewhere = tl.load(totals_ptr + digit) - (tl.load(counts_ptr) - earlier)
+    ahead = tl.cumsum(elsewhere, 0) - elsewhere + earlier  # Of other blocks' keys.
+
+    first = block * _BLOCK
+    marks = tl.sort(_digits(keys_ptr, first + within, count, shift) * _BLOCK + within)
+    place, to = first + marks % _BLOCK, within + tl.gather(ahead, marks // _BLOCK, 0)
     mask = place < count
     tl.store(moved_ptr + to, tl.load(keys_ptr + place, mask), mask)
     tl.store(

@@ -48,6 +48,7 @@ from flatout.sparse_coding.solvers.operands import (
 
 _MOST_SPANS = 8
 _SUM_BLOCK = 1024
+_ROW_TILES = tl.constexpr(16)  # So many run side by side, and share each tile of atoms through L2.
 
 # It takes the iteration's number, its momentum, and whether a check has just anchored it.
 BoundLaunch = Callable[[int, float, int], None]
@@ -74,6 +75,10 @@ RESIDUAL = Setting("sparse_coding.residual", [_DEEP, *_LARGE, Tiles(128, 128, 64
 STEP = Setting("sparse_coding.step", [_SHALLOW, _DEEP, *_LARGE, Tiles(128, 64, 64, 8, 4)])
 SPLIT_RESIDUAL = Setting("sparse_coding.split_residual", [_SHALLOW, _DEEP, *_LARGE])
 SPLIT_STEP = Setting("sparse_coding.split_step", [_SHALLOW, _DEEP, *_LARGE])
+_WIDE = [Tiles(128, 128, 64, 4, 3), Tiles(128, 256, 64, 8, 3), Tiles(128, 256, 64, 8, 4)]
+# For a dictionary that outgrows L2. There the products are long, and repay the largest tiles.
+LONG_RESIDUAL = Setting("sparse_coding.long_residual", [_DEEP, _LARGE[2], *_WIDE])
+LONG_STEP = Setting("sparse_coding.long_step", [_DEEP, _LARGE[2], *_WIDE[:2]])
 GRAM_STEP = Setting("sparse_coding.gram_step", [_SHALLOW, _DEEP, _LARGE[0]])
 
 
@@ -98,9 +103,8 @@ def allocate(layout: Layout, mode: Mode, rows: int, device: torch.device) -> Sta
 
     features, atoms = layout.padded_features, layout.padded_atoms
     is_gram, half_count = layout.form == "gram", 1 + mode.split
-    facts = device_facts(device)
     row_counts = range(TILE, rows + 1, TILE) if mode.anchored else [rows]
-    spans = {count: _count_spans(layout, count, facts) for count in row_counts}
+    spans = {count: _count_spans(layout, mode, count, device) for count in row_counts}
     partial_rows = max(count * parts if parts > 1 else 1 for count, parts in spans.items())
     atom_tiles = atoms // step_tiles(layout, mode, device).columns
     chunk = ScaledChunk.allocate(layout, rows, device)
@@ -119,13 +123,23 @@ def allocate(layout: Layout, mode: Mode, rows: int, device: torch.device) -> Sta
     )
 
 
-def residual_tiles(mode: Mode, device: torch.device) -> Tiles:
+def residual_tiles(layout: Layout, mode: Mode, device: torch.device) -> Tiles:
     """No choice of tiles depends on the row count, so that a new one compiles nothing."""
-    return (SPLIT_RESIDUAL if mode.split else RESIDUAL).on(device)
+    if mode.split:
+        return SPLIT_RESIDUAL.on(device)
+    return (LONG_RESIDUAL if _is_long(layout, device) else RESIDUAL).on(device)
 
 
 def step_tiles(layout: Layout, mode: Mode, device: torch.device) -> Tiles:
-    return (GRAM_STEP if layout.form == "gram" else SPLIT_STEP if mode.split else STEP).on(device)
+    if layout.form == "gram" or mode.split:
+        return (GRAM_STEP if layout.form == "gram" else SPLIT_STEP).on(device)
+    return (LONG_STEP if _is_long(layout, device) and not mode.anchored else STEP).on(device)
+
+
+def _is_long(layout: Layout, device: torch.device) -> bool:
+    features, atoms = layout.padded_features, layout.padded_atoms
+    is_whole = features % (2 * TILE) == atoms % (2 * TILE) == 0  # In the widest tiles.
+    return is_whole and 2 * features * atoms > device_facts(device).l2_bytes
 
 
 def bind_iteration(operands: Operands, mode: Mode, state: State, rows: int) -> list[BoundLaunch]:
@@ -145,10 +159,12 @@ def iterate(launches: Sequence[BoundLaunch], momenta: Sequence[float], anchored:
             launch(index, momentum, int(anchored and index == 0))
 
 
-def _count_spans(layout: Layout, rows: int, facts: DeviceFacts) -> int:
+def _count_spans(layout: Layout, mode: Mode, rows: int, device: torch.device) -> int:
     """Split-K: into how many spans to divide the sum over atoms, so few rows fill the card."""
-    tiles = rows * layout.padded_features // TILE**2
-    return max(1, min(facts.multiprocessors // tiles, layout.padded_atoms // 256, _MOST_SPANS))
+    columns = max(residual_tiles(layout, mode, device).columns, TILE)
+    tiles = rows * layout.padded_features // (TILE * columns)
+    most = min(layout.padded_atoms // 256, _MOST_SPANS)
+    return max(1, min(device_facts(device).multiprocessors // tiles, most))
 
 
 def _bind_residual(
@@ -156,8 +172,9 @@ def _bind_residual(
 ) -> BoundLaunch:
     assert state.lookahead is not None
     features, atoms = operands.layout.padded_features, operands.layout.padded_atoms
-    tiles = residual_tiles(mode, state.residual.device)
-    span = round_up(ceil_div(atoms, _count_spans(operands.layout, rows, facts)), tiles.depth)
+    device = state.residual.device
+    tiles = residual_tiles(operands.layout, mode, device)
+    span = round_up(ceil_div(atoms, _count_spans(operands.layout, mode, rows, device)), tiles.depth)
     spans = ceil_div(atoms, span)
     multiply = shared_launch(residual_kernel, **tile_options(tiles), **_overlap(facts))
     add = shared_launch(
@@ -185,8 +202,16 @@ def _bind_step(
 ) -> BoundLaunch:
     layout = operands.layout
     tiles = step_tiles(layout, mode, state.residual.device)
+    # Split products and large tiles leave no registers to hold the state meanwhile.
+    has_room = (
+        not (mode.split or operands.gram is not None) and tiles.rows * tiles.columns < TILE**2
+    )
     launch = shared_launch(
-        step_kernel, POSITIVE=mode.positive, **tile_options(tiles), **_overlap(facts)
+        step_kernel,
+        POSITIVE=mode.positive,
+        LOAD_EARLY=has_room,
+        **tile_options(tiles),
+        **_overlap(facts),
     )
     grid = (layout.padded_atoms // tiles.columns, rows // tiles.rows)
     tile = tiles.rows, tiles.columns
@@ -442,17 +467,21 @@ def step_kernel(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     POSITIVE: tl.constexpr,
+    LOAD_EARLY: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Multiplies lookahead by dictionary, or velocity by Gram matrix, and takes the step.
 
     The Gram form writes to a second velocity, because other programs still read the first.
     """
-    column, row = tl.program_id(0) * COLUMNS, tl.program_id(1) * ROWS
+    column_tile, row_tile, column_tiles = tl.program_id(0), tl.program_id(1), tl.num_programs(0)
+    row_tile, column_tile = tl.swizzle2d(
+        row_tile, column_tile, tl.num_programs(1), column_tiles, _ROW_TILES
+    )
+    column, row = column_tile * COLUMNS, row_tile * ROWS
     tile_rows = row + tl.arange(0, ROWS)
     is_gram: tl.constexpr = next_velocity_high is not None
-    load_early: tl.constexpr = right_low is None  # Split products leave no registers for it.
-    if load_early:
+    if LOAD_EARLY:
         old, velocity = _load_state(codes, velocity_high, velocity_low, row, column)
     _follow_previous_kernel(OVERLAP)
     descent = inverse_gain * product(
@@ -467,7 +496,7 @@ def step_kernel(
         descent = running - momentum * descent
     elif correlation is not None:
         descent += correlation.load([row, column])
-    if not load_early:
+    if not LOAD_EARLY:
         old, velocity = _load_state(codes, velocity_high, velocity_low, row, column)
 
     _, step, l2 = load_constants(constants_ptr)
@@ -482,7 +511,7 @@ def step_kernel(
         _store_halves(velocity_high, velocity_low, row, column, new - old)
     if overshoot_ptr is not None:
         overshoot = tl.sum((point - new) * (new - old), 1)
-        tl.store(overshoot_ptr + tile_rows * tl.num_programs(0) + tl.program_id(0), overshoot)
+        tl.store(overshoot_ptr + tile_rows * column_tiles + column_tile, overshoot)
 
 
 @triton.jit

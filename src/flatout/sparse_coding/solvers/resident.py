@@ -32,7 +32,7 @@ from flatout.sparse_coding.solvers.operands import (
 )
 
 _DEPTH = 64
-_MOST_SPANS = 8
+_MOST_SPANS = 24
 _SMALLEST_SHARE = 1024  # Four elements for each thread.
 # With 0 this kernel is not used. The pipeline restarts often, so a deep one loses.
 PIPELINE_STAGES = Setting("sparse_coding.resident_stages", [0, 2, 3, 4])
