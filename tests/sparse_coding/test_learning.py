@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from flatout.sparse_coding import DictionaryLearner, fista, learning
+from flatout.sparse_coding.atom_updates import SparseCodes
 from support.sparse_coding_problems import objective, planted
 
 pytestmark = pytest.mark.quick
@@ -25,6 +26,17 @@ def through_a_file(learner):
     loaded = DictionaryLearner(1, 0)
     loaded.load_state_dict(torch.load(file, weights_only=True))
     return loaded
+
+
+@pytest.mark.parametrize("width", [3, 300])
+def test_products_with_sparse_codes(backend, device, width):
+    dense = torch.randn(5, 19, device=device).relu()
+    dense[1], dense[2], dense[:, 4] = 0, 1, 0
+    codes = SparseCodes(dense.to_sparse())
+    atoms, rows = torch.randn(24, width, device=device).split([19, 5])
+    torch.testing.assert_close(codes.times(atoms), dense @ atoms)
+    torch.testing.assert_close(codes.transposed_times(rows), dense.T @ rows)
+    torch.testing.assert_close(codes.energies(), dense.square().sum(0))
 
 
 def test_it_finds_a_planted_dictionary(device, summary):

@@ -50,6 +50,19 @@ def test_a_few_rounds_certify_the_gap_over_all_atoms(
     assert torch.equal(again.codes, result.codes)
 
 
+def test_a_row_whose_step_is_too_long_goes_back(device, backend, handed_over):
+    """Pairs of atoms lean both ways along an axis that x barely has, so the probe misses it."""
+    axes = torch.eye(160, device=device)
+    leaning = [(axes[:, :55] + lean * axes[:, -1:]) / 1.0625**0.5 for lean in (0.25, -0.25)]
+    dictionary = torch.cat([*leaning, axes[:, 55:-1]], 1)
+    x = torch.zeros(1, 160, device=device)
+    x[0, :55], x[0, -1] = 1 + torch.rand(55), 1e-5
+    result = fista(x, dictionary, LAM, tol=1e-3)
+    assert result.converged.all()
+    assert not handed_over
+    assert_true_gaps(result, x, dictionary, LAM)
+
+
 def test_an_elastic_net_on_atoms_of_any_norm(device, backend, handed_over):
     x, dictionary = mixtures(2, 70, 300, 3, device)
     lengths = torch.logspace(-2, 2, 300, device=device)[torch.randperm(300)]

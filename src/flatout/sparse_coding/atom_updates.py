@@ -10,6 +10,7 @@ import itertools
 import torch
 from torch import Tensor
 
+from flatout.runtime.backend import use_kernel
 from flatout.runtime.collectives import Ranks
 from flatout.sparse_coding.problem import momenta
 from flatout.sparse_coding.reference import eigenvalue_bound
@@ -117,6 +118,10 @@ def unit_columns(columns: Tensor, *, fallback: Tensor) -> Tensor:
 
 
 def _sum_bags(table: Tensor, indices: Tensor, starts: Tensor, weights: Tensor) -> Tensor:
+    if use_kernel(table, "sparse_coding"):
+        from flatout.sparse_coding.solvers.bags import sum_bags
+
+        return sum_bags(table.contiguous(), indices, starts, weights)
     return torch.nn.functional.embedding_bag(
         indices, table, starts, mode="sum", per_sample_weights=weights, include_last_offset=True
     )

@@ -29,8 +29,10 @@ SHARE_OF_TOL = 0.3
 SHARE_OF_GAP = 0.003
 INNER_CHECK_EVERY = 12
 MOST_INNER_CHECKS = 25
-# They find the Gram matrix's norm from below, but restarts keep up to twice the step stable.
+# They find the Gram matrix's norm from below, so a step may be too long. A row whose objective has
+# risen since its last check, by more than this share of the round's first, goes back and halves it.
 POWER_ITERATIONS = 8
+ROUNDING_OF_OBJECTIVE = 1e-5
 
 _FEWEST_ATOMS = 2048
 _CPU_GATHER_ELEMENTS = 1 << 22
@@ -195,7 +197,7 @@ class TorchRound:
         vectors = torch.nn.functional.embedding(indices, self._atoms)
         gram = vectors @ vectors.mT
         scales = self._inverse_lengths[indices]
-        probe = torch.ones_like(start)
+        probe = anchor * scales
         for _ in range(POWER_ITERATIONS):
             probe = torch.nn.functional.normalize(probe, dim=1)
             probe = _times(gram, probe * scales) * scales
@@ -204,26 +206,38 @@ class TorchRound:
 
         result, origin = start.clone(), torch.arange(len(start), device=start.device)
         codes = point = start
+        lowest = _objective(problem, start, misfit)
+        slack = ROUNDING_OF_OBJECTIVE * lowest
         for _ in range(MOST_INNER_CHECKS):
             for _ in range(INNER_CHECK_EVERY):
                 moved = shrink_(problem, point.addcmul(step, anchor - _times(gram, point - start)))
                 velocity = moved - codes
                 downhill = torch.linalg.vecdot(point - moved, velocity) <= 0
                 codes, point = moved, moved.addcmul(velocity, downhill[:, None].to(moved.dtype))
-            result[origin] = codes
             correlation = anchor - _times(gram, codes - start)
-            explained = torch.linalg.vecdot(codes - start, anchor + correlation)
-            gap = gap_of(problem, codes, correlation, misfit - explained)
-            (running,) = (gap > goal).nonzero(as_tuple=True)
+            remaining = misfit - torch.linalg.vecdot(codes - start, anchor + correlation)
+            objective = _objective(problem, codes, remaining)
+            fell = objective.abs() <= lowest + slack
+            is_short = ~fell | (gap_of(problem, codes, correlation, remaining) > goal)
+            result[origin] = codes = codes.where(fell[:, None], result[origin])
+            point, step = point.where(fell[:, None], codes), step.where(fell[:, None], step / 2)
+            lowest = objective.where(fell, lowest)
+            (running,) = is_short.nonzero(as_tuple=True)
             if not len(running):
                 break
-            if len(running) < len(gap):
-                carried = origin, gram, start, anchor, misfit, goal, codes, point, step
-                origin, gram, start, anchor, misfit, goal, codes, point, step = (
-                    each.index_select(0, running) for each in carried
+            if len(running) < len(origin):
+                origin, gram, start, anchor, misfit, goal = (
+                    each[running] for each in (origin, gram, start, anchor, misfit, goal)
                 )
-                problem = problem._replace(lam=self._lam[indices[origin]], step=step)
+                codes, point, step, lowest, slack = (
+                    each[running] for each in (codes, point, step, lowest, slack)
+                )
+            problem = problem._replace(lam=self._lam[indices[origin]], step=step)
         return result
+
+
+def _objective(problem: Problem, codes: Tensor, misfit: Tensor) -> Tensor:
+    return 0.5 * misfit + (problem.lam * codes.abs() + 0.5 * problem.l2 * codes.square()).sum(1)
 
 
 def _times(symmetric: Tensor, vectors: Tensor) -> Tensor:

@@ -15,7 +15,6 @@ from flatout import optim
 from flatout.compat import heavyball
 from flatout.optim.matrix import probes, workspace
 from flatout.optim.matrix.preconditioner import regions
-from flatout.optim.matrix.psgd import kronecker
 from support.accuracy import relative_error
 from support.matrix_problems import (
     MUONS,
@@ -369,14 +368,6 @@ def test_probes_are_normal_fresh_and_the_same_on_both_paths(device):
 def test_bad_settings(name, settings):
     with pytest.raises((ValueError, TypeError), match=next(iter(settings))):
         getattr(optim, name)(make_params([(4, 4)], "cpu"), **settings)
-
-
-@pytest.mark.parametrize("side", [2, 3, 8, 9])
-def test_a_triangle_survives_packing(side):
-    upper = torch.randn(2, side, side).triu()
-    packed = torch.full((2, *kronecker.packed_shape(side)), torch.nan)
-    kronecker.pack(upper, packed)
-    assert torch.equal(kronecker.unpack(packed, torch.float32), upper)
 
 
 @pytest.mark.quick

@@ -116,10 +116,12 @@ def snapshot(result: Any) -> Any:
             raise WrongResultError(f"returns a {type(tensor).__name__}, not a plain tensor")
         if tensor.layout != torch.strided:
             return tensor.detach().to_dense()
-        storage = tensor.untyped_storage().clone()
-        return tensor.new_empty(0).set_(
-            storage, tensor.storage_offset(), tensor.shape, tensor.stride()
+        # Only what it spans, since it may be a small view of a large storage.
+        steps = (
+            stride * (size - 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
         )
+        span = tensor.detach().as_strided((sum(steps) + 1 if tensor.numel() else 0,), (1,))
+        return span.clone().as_strided(tensor.shape, tensor.stride())
 
     return tree_map_only(Tensor, copy_tensor, result)
 

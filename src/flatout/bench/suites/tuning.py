@@ -155,6 +155,9 @@ def _sparse_coding(device: torch.device, small: bool) -> Iterator[Sweep]:
     # Split operands need the most shared memory, so a choice that runs here runs in every mode.
     yield Sweep(iteration.GRAM_STEP, case(square, "flatout highest"))
     yield Sweep(resident.PIPELINE_STAGES, case(wide, "flatout"))
+    long = fista.Workload(16, 256, 8192, 2) if small else fista.Workload(2048, 1024, 16_384, 10)
+    yield Sweep(iteration.LONG_RESIDUAL, case(long, "flatout"), in_tiles)
+    yield Sweep(iteration.LONG_STEP, case(long, "flatout"), in_tiles)
     mixtures = dictionaries.Mixtures(2, 64, 256, 2) if small else dictionaries.Mixtures(active=8)
     yield Sweep(screening.COSINES, dictionaries.omp_case(mixtures, device))
 

@@ -20,9 +20,9 @@ from flatout.optim.compiler.program import Program
 from flatout.optim.compiler.tracing import STEP
 from flatout.optim.executor.formats import CORRECTION, PARAM, StateDict
 from flatout.optim.executor.shards import is_fsdp1_piece, is_sharded
+from flatout.optim.linalg import packing
 from flatout.optim.matrix.optimizer import MatrixOptimizer
 from flatout.optim.matrix.preconditioner import Group, Preconditioner, Region, Shape, StateSpec
-from flatout.optim.matrix.psgd import kronecker
 from flatout.optim.matrix.psgd.low_rank import LowRankStage, rank_of
 from flatout.optim.matrix.soap.rules import ShampooRotation
 from flatout.runtime.checks import check_number
@@ -345,7 +345,7 @@ def _kronecker(block: Block, specs: Sequence[StateSpec], shape: Shape) -> list[T
                 factor = factor.mT @ factor
             elif factor.shape != spec.shape:
                 packed = factor.new_empty((1, *spec.shape))
-                kronecker.pack(factor[None], packed)
+                packing.pack(factor[None], packed)
                 factor = packed[0]
             tensors.append(factor)
     return tensors

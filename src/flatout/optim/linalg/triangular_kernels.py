@@ -1,11 +1,13 @@
-"""Inverses of triangular factors, a block column at a time.
+"""Inverses of triangular factors, a block column at a time; and their packing.
 
-Both kernels work in place on matrices whose side is a multiple of `BLOCK`. The blocks below the
+The inverses work in place on matrices whose side is a multiple of `BLOCK`. The blocks below the
 diagonal hold those of a lower triangular L; the diagonal and the blocks above it become L'⁻¹.
 """
 
 import triton
 import triton.language as tl
+
+from flatout.runtime.kernel_helpers import narrow
 
 
 @triton.jit
@@ -137,3 +139,28 @@ def invert_rows_kernel(
     for column in range(row + 1, tl.minimum((row // span + 1) * span, tl.num_programs(1))):
         _substitute(matrix_ptr, side, row, column, BLOCK, PRECISION)
         tl.debug_barrier()  # Other threads read that block next.
+
+
+@triton.jit
+def fold_kernel(
+    upper_ptr: tl.tensor, packed_ptr: tl.tensor, side: int, PACKS: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    """`packing.pack` or `packing.unpack`, with a program for each block of each matrix."""
+    program, blocks = tl.program_id(0).to(tl.int64), tl.cdiv(side, BLOCK)
+    matrix, half = program // (blocks * blocks), (side + 1) // 2
+    row = program // blocks % blocks * BLOCK + tl.arange(0, BLOCK)[:, None]
+    column = program % blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
+    upper_ptr += (matrix * side + row) * side + column
+    packed_ptr += matrix * half * (side + 1)
+    top_ptr = packed_ptr + row * (side + 1) + 1 + column
+    corner_ptr = packed_ptr + (column - half) * (side + 1) + row - half
+    exists = (row <= column) & (column < side)
+    in_top, in_corner = exists & (row < half), exists & (row >= half)
+    if PACKS:
+        values = narrow(tl.load(upper_ptr, exists, 0.0).to(tl.float32), packed_ptr.dtype.element_ty)
+        tl.store(top_ptr, values, in_top)
+        # An odd side leaves a gap, which the next column would fill. It gets zeros.
+        tl.store(corner_ptr, values, (row >= half) & (row <= column) & (column < 2 * half))
+    else:
+        values = tl.where(in_top, tl.load(top_ptr, in_top), tl.load(corner_ptr, in_corner, 0.0))
+        tl.store(upper_ptr, values, (row < side) & (column < side))

@@ -39,6 +39,7 @@ _SHARE_OF_TOL = tl.constexpr(working_sets.SHARE_OF_TOL)
 _SHARE_OF_GAP = tl.constexpr(working_sets.SHARE_OF_GAP)
 _CHECK_EVERY = tl.constexpr(working_sets.INNER_CHECK_EVERY)
 _POWER_ITERATIONS = tl.constexpr(working_sets.POWER_ITERATIONS)
+_ROUNDING_OF_OBJECTIVE = tl.constexpr(working_sets.ROUNDING_OF_OBJECTIVE)
 _LANES = tl.constexpr(1024)
 _LOWEST = tl.constexpr(-(2**31))
 _SEARCHED_BITS = tl.constexpr(20)  # A float's sign, its exponent, and 11 more.
@@ -195,6 +196,11 @@ def _times(gram: tl.tensor, vector: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _objective(codes: tl.tensor, misfit: tl.tensor, lam: tl.tensor, l2: tl.tensor) -> tl.tensor:
+    return 0.5 * misfit + tl.sum(lam * tl.abs(codes) + 0.5 * l2 * codes * codes)
+
+
+@triton.jit
 def _gap(
     codes: tl.tensor,
     correlation: tl.tensor,
@@ -261,7 +267,7 @@ def solve_set_kernel(
     tl.store(gaps_ptr + place, gap)
 
     if (gap > tol) & (most_checks > 0):
-        probe, largest = tl.full((_SET,), _SET**-0.5, tl.float32), 1.0
+        probe, largest = anchor, 1.0
         for _ in range(_POWER_ITERATIONS):
             probe = _times(gram, probe)
             largest = tl.sqrt(tl.sum(probe * probe))
@@ -269,6 +275,8 @@ def solve_set_kernel(
         step = 1 / tl.maximum(largest, 1.0)
 
         codes, point, checks = start, start, most_checks
+        checked, lowest = start, _objective(start, misfit, lam, ridge)
+        slack = _ROUNDING_OF_OBJECTIVE * lowest
         while checks > 0:
             for _ in range(_CHECK_EVERY):
                 descent = anchor - _times(gram, point - start)
@@ -279,5 +287,10 @@ def solve_set_kernel(
             correlation = anchor - _times(gram, codes - start)
             remaining = misfit - tl.sum((codes - start) * (anchor + correlation))
             is_short = _gap(codes, correlation, remaining, lam, ridge, POSITIVE) > goal
-            checks = tl.where(is_short, checks - 1, 0)
+            objective = _objective(codes, remaining, lam, ridge)
+            fell = tl.abs(objective) <= lowest + slack
+            codes = tl.where(fell, codes, checked)
+            checked, point = codes, tl.where(fell, point, codes)
+            step, lowest = tl.where(fell, step, step / 2), tl.where(fell, objective, lowest)
+            checks = tl.where(fell, tl.where(is_short, checks - 1, 0), checks - 1)
         tl.store(codes_ptr + members, codes * scale / atom_length)

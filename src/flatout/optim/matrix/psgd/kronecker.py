@@ -46,27 +46,6 @@ def diagonal_axes(
     return {axis for axis in ranking if axis in saved or too_few or not 1 < shape[axis] <= max_size}
 
 
-def packed_shape(side: int) -> tuple[int, int]:
-    """Room for a triangle: its top rows, with the remaining corner folded into their gap."""
-    return (side + 1) // 2, side + 1
-
-
-def pack(upper: Tensor, packed: Tensor) -> None:
-    half = packed.shape[1]
-    rest = upper.shape[1] - half
-    packed[:, :, 1:] = upper[:, :half]
-    packed[:, :, 0] = 0
-    packed[:, :rest, :rest] += upper[:, half:, half:].mT
-
-
-def unpack(packed: Tensor, dtype: torch.dtype) -> Tensor:
-    count, half, side = len(packed), packed.shape[1], packed.shape[2] - 1
-    upper = packed.new_empty((count, side, side), dtype=dtype)
-    upper[:, :half] = packed[:, :, 1:]
-    upper[:, half:, half:] = packed[:, : side - half, : side - half].mT
-    return upper.triu_()
-
-
 def squared(factor: Tensor, *, triangular: bool) -> Tensor:
     """Q'Q."""
     if factor.ndim == 2:

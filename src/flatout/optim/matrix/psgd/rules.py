@@ -11,6 +11,7 @@ from torch import Tensor
 
 from flatout.optim import rules
 from flatout.optim.executor.stages import Stack, Stage
+from flatout.optim.linalg import packing
 from flatout.optim.linalg.factorizations import eigenbasis, sorted_power_step
 from flatout.optim.linalg.products import balance, multiply_axes
 from flatout.optim.matrix import probes
@@ -190,7 +191,7 @@ class KroneckerFactors(Preconditioner):
                 specs.append(StateSpec("q", axis, (side,)))
                 continue
             packed = self.triangular and group["store_triu_as_line"]
-            shape = kronecker.packed_shape(side) if packed else (side, side)
+            shape = packing.packed_shape(side) if packed else (side, side)
             specs.append(StateSpec("q", axis, shape, group["q_dtype"]))
             specs += (StateSpec(name, axis, (side, side)) for name in self.companions(group))
         return specs
@@ -335,7 +336,7 @@ def _is_packed(stored: Tensor) -> bool:
 
 
 def _unpacked(stored: Tensor, dtype: torch.dtype) -> Tensor:
-    return kronecker.unpack(stored, dtype) if _is_packed(stored) else stored.to(dtype)
+    return packing.unpack(stored, dtype) if _is_packed(stored) else stored.to(dtype)
 
 
 def _factors(blocks: Blocks, dtype: torch.dtype) -> list[Tensor]:
@@ -351,7 +352,7 @@ def _squared(blocks: Blocks, axis: int) -> Tensor:
 def _store(blocks: Blocks, factors: Sequence[Tensor], triangular: bool) -> None:
     for stored, factor in zip(blocks.by_axis("q").values(), factors, strict=True):
         if _is_packed(stored):
-            kronecker.pack(factor, stored)
+            packing.pack(factor, stored)
         else:
             stored.copy_(factor)
     for axis, cache in blocks.by_axis("q_squared").items():
