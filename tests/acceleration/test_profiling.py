@@ -25,6 +25,7 @@ def here():
 
 def test_it_times_each_way_and_ranks_the_edits(clock, monkeypatch, tmp_path):
     monkeypatch.setattr(optimizers, "_FEWEST_ON_A_CPU", 0)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: 0)  # That of other tests.
     with flatout.accelerate(profile=True, output=tmp_path, quiet=True) as account:
         table, table_line = nn.Embedding(100_000, 8), here()
         optimizer, optimizer_line = torch.optim.Adam(table.parameters()), here()

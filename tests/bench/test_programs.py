@@ -61,4 +61,5 @@ def test_a_candidates_context_surrounds_only_its_own_calls():
         "within": bench.Candidate(lambda x: x * len(inside), context=context),
         "without": lambda x: x + len(inside),
     }
-    assert bench.compare(candidates, torch.ones(3), reference=torch.clone, seconds=0, show=False).ok
+    reference = candidates["without"]
+    assert bench.compare(candidates, torch.ones(3), reference=reference, seconds=0, show=False).ok

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch.nn import functional
@@ -28,7 +31,7 @@ def test_index_add_through_every_level(device, count, width, kind, dtype):
     )
 
 
-@pytest.mark.parametrize(("size", "count"), [(1, 1), (255, 1024), (256, 2100), (2**30, 300)])
+@pytest.mark.parametrize(("size", "count"), [(1, 1), (255, 512), (256, 1100), (2**30, 300)])
 def test_the_sort_is_stable_and_puts_bad_ids_last(device, size, count):
     ids = torch.randint(-size - 2, size + 2, (count, 2), device=device)[:, 0]
     keys = torch.where(ids < 0, ids + size, ids)
@@ -80,3 +83,15 @@ def test_large_sums_are_right_and_repeat_bit_for_bit(device):
     assert torch.equal(first, second)
     expected = x.double().index_add(0, ids, source.double())
     torch.testing.assert_close(first.double(), expected, rtol=1e-5, atol=1e-3)
+
+
+@pytest.mark.gpu
+def test_a_bad_index_is_fatal_as_in_torch():
+    program = (
+        "import torch, flatout.ops; torch.set_default_device('cuda'); "
+        "x, ids = torch.ones(2**17, 128), torch.arange(2**17) + 1; "
+        "flatout.ops.index_add(x, 0, ids, x); torch.cuda.synchronize()"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "scatter/sorting.py" in done.stderr
+    assert "index out of bounds" in done.stderr

@@ -27,7 +27,7 @@ from flatout.runtime import private
 from flatout.runtime.files import BadFileError
 
 _FIRST_STEPS = 5
-_STEPS_AFTER_A_SWITCH = 3  # A replaced call is planned and recorded before it is at its cheapest.
+_STEPS_AFTER_A_SWITCH = 4  # Each pass of a replaced call is planned in one, and recorded in one.
 _ROUNDS = 3
 _WINDOW_SECONDS = 0.05
 _FEWEST_STEPS, _MOST_STEPS = 3, 20

@@ -8,6 +8,7 @@ import torch
 from flatout import bench
 from flatout.bench import Candidate, Case
 from flatout.bench.figures import all_rows
+from flatout.bench.runner.checking import snapshot
 from flatout.runtime.graphs import Replay
 
 
@@ -224,3 +225,10 @@ def test_a_compiled_peer_must_really_compile(device, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **options: function)
     row = outcomes_of(device, {"peer": Candidate(double, compiled=True)})["peer"]
     assert "compiled nothing" in row.outcome.reason
+
+
+def test_a_snapshot_of_a_view_leaves_the_rest_of_its_storage():
+    view = torch.arange(1000.0).view(10, 100)[3:5, 7:10].T
+    copy = snapshot(view)
+    assert torch.equal(copy, view)
+    assert (copy.stride(), copy.untyped_storage().nbytes()) == (view.stride(), 4 * 103)

@@ -42,8 +42,8 @@ def widest_tiles(monkeypatch):
 
 
 @pytest.mark.usefixtures("widest_tiles")
-def test_a_long_dictionary_is_stepped_in_parts(device):
-    x, dictionary, lam = make_problem((250, 1000), device, rows=130)
+def test_a_long_dictionary_takes_the_widest_tiles(device):
+    x, dictionary, lam = make_problem((250, 1000), device, rows=3)
     step = true_step(dictionary)
     codes = fista(x, dictionary, lam, 4, step=step).codes
     assert relative_error(codes, textbook(x, dictionary, lam, 4, step)) < 2e-3

@@ -140,7 +140,7 @@ class Checker:
 
     def error_of(self, candidate: Candidate, result: Any) -> float:
         """The largest relative error among the result's tensors, if all are within tolerance."""
-        expected = self._answer(candidate.reference or self._case.reference)
+        expected = self.answer_for(candidate)
         actual = self._observed(result)
         if len(actual) != len(expected):
             raise WrongResultError(f"returns {len(actual)} tensors, not {len(expected)}")
@@ -151,7 +151,8 @@ class Checker:
             errors.append(self._error(got.to(want.device), want, tolerance))
         return max(errors)
 
-    def _answer(self, reference: Callable[..., Any]) -> list[Tensor]:
+    def answer_for(self, candidate: Candidate) -> list[Tensor]:
+        reference = candidate.reference or self._case.reference
         if reference not in self._answers:
             try:
                 answer = self._observed(reference(*widen(self._inputs)))

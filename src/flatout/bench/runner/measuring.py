@@ -17,6 +17,7 @@ from flatout.bench.results import CaseResult, Clock, Outcome, Results
 from flatout.bench.runner.checking import (
     BrokenReferenceError,
     Checker,
+    Inputs,
     WrongResultError,
     fingerprint,
     make_inputs,
@@ -100,7 +101,7 @@ class Runner:
         self.announce(None)
         inputs = make_inputs(case, self.seed, self.device)
         result.fingerprint = fingerprint(case, inputs)
-        checker = Checker(case, inputs)
+        checker = _checker_for(case, inputs, trials)
         compiling = any(trial.candidate.compiled for trial in trials)
         if compiling:  # Or earlier cases would count towards the recompile limit.
             torch.compiler.reset()
@@ -121,7 +122,7 @@ class Runner:
             return
         self.announce(None)
         inputs = new_values(case, inputs, self.seed + 1, self.device)
-        checker = Checker(case, inputs)
+        checker = _checker_for(case, inputs, trials)
         for trial in _running(trials):
             with self._guard(trial):
                 trial.check_again(inputs, checker)
@@ -170,6 +171,14 @@ def one_line(error: BaseException) -> str:
     return (
         message if isinstance(error, BrokenReferenceError) else f"{type(error).__name__}: {message}"
     )
+
+
+def _checker_for(case: Case, inputs: Inputs, trials: list[Trial]) -> Checker:
+    checker = Checker(case, inputs)
+    for trial in _running(trials):
+        if trial.candidate.context:  # Or the reference would run inside it.
+            checker.answer_for(trial.candidate)
+    return checker
 
 
 def _running(trials: list[Trial]) -> list[Trial]:

@@ -153,8 +153,9 @@ class Trial:
         self._check_inputs_kept(inputs)
 
     def _time_steps(self, calls: int, rough: float) -> float:
-        if self.candidate.context:  # What it puts in place may have to see the calls again.
-            call_time(self._work, self._device, min(_calls_in(0.3, rough), 3))
+        # What a context puts in place starts anew: it plans and records each pass, in four steps.
+        if self.candidate.context:
+            call_time(self._work, self._device, min(_calls_in(0.6, rough), 4))
         return call_time(self._work, self._device, calls)
 
     def _device_timers(self, rough: float) -> dict[Clock, Timer]:

@@ -85,7 +85,7 @@ def _sum_rows(
 
     source = rows.reshape(ids.numel(), *rows.shape[ids.ndim :])
     sums = started((size, *source.shape[1:]), source, copies=False)
-    _plan_for(sums, source, False)(sums, ids.flatten(), source, Keys(size, wraps, skipped))
+    _plan_for(sums, source)(sums, ids.flatten(), source, Keys(size, wraps, skipped))
     return sums
 
 
@@ -136,22 +136,21 @@ def _index_add(
 
     result = input if in_place else started(input.shape, input, copies=True)
     target, source = result.movedim(dim, 0), source.movedim(dim, 0)
-    _plan_for(target, source, True)(target, ids, source, Keys(len(target), wraps), float(alpha))
+    keys = Keys(len(target), wraps, asserts=True)
+    _plan_for(target, source)(target, ids, source, keys, float(alpha))
     return result
 
 
-def _plan_for(target: Tensor, source: Tensor, asserts: bool) -> "ScatterPlan":
-    return _plan(describe(target), source.stride(), asserts)
+def _plan_for(target: Tensor, source: Tensor) -> "ScatterPlan":
+    return _plan(describe(target), source.stride())
 
 
 @cached
-def _plan(
-    description: Description, source_strides: tuple[int, ...], asserts: bool
-) -> "ScatterPlan":
+def _plan(description: Description, source_strides: tuple[int, ...]) -> "ScatterPlan":
     from flatout.ops.scatter.plan import ScatterPlan
 
     target = Layout(*description)
-    return ScatterPlan(target, target._replace(strides=source_strides), asserts)
+    return ScatterPlan(target, target._replace(strides=source_strides))
 
 
 def _embedding_backward(

@@ -43,11 +43,10 @@ def add_runs_kernel(
     CHUNK: tl.constexpr,
     CHUNKS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    ASSERTS: tl.constexpr,
 ) -> None:
     """Row `order[i]` of the source belongs to `ids[i]`. `rows` has the length of the target's.
 
-    An id outside the target is passed over, or with `ASSERTS` stops the device as torch's would.
+    An id outside the target is passed over.
     """
     blocks = tl.cdiv(columns.length, COLUMNS)
     program = tl.program_id(0).to(tl.int64)
@@ -61,8 +60,6 @@ def add_runs_kernel(
     ids: tl.tuple = ()
     for step in tl.static_range(CHUNK):
         ids += (tl.load(ids_ptr + tl.minimum(begin + step, last_place)),)
-        if ASSERTS:
-            tl.device_assert((ids[step] >= 0) & (ids[step] < rows.length), "index out of bounds")
     first, last = ids[0], ids[CHUNK - 1]
 
     # Every load comes before any store, so that a chunk waits for memory once.

@@ -14,7 +14,7 @@ from flatout.runtime.integers import ceil_div, next_power_of_2
 from flatout.runtime.launch import Launch
 
 _CHUNK = 16
-_TILE = 512  # At least an element for each thread, or two would add to the same one.
+_TILE = 128  # At least an element for each thread, or two would add to the same one.
 _STARTED_BLOCK = 2048
 
 
@@ -38,13 +38,13 @@ def _starter(elements: int, *_: object) -> Launch:
 class ScatterPlan:
     """Adds slices along the first dimension. The number of ids may differ from call to call."""
 
-    def __init__(self, target: Layout, source: Layout, asserts: bool) -> None:
+    def __init__(self, target: Layout, source: Layout) -> None:
         self._size, self._width = target.shape[0], count(dims_of(target.shape[1:]))
         carried = dense((2, *target.shape[1:]), torch.float32, target.device)
         tile_columns = min(next_power_of_2(self._width), 128)
         self._chunks, self._blocks = _TILE // tile_columns, ceil_div(self._width, tile_columns)
 
-        def launch(read: Layout, asserts: bool) -> Launch:
+        def launch(read: Layout) -> Launch:
             rows, *columns = dims_of(target.shape, read.strides, target.strides)
             return Launch(
                 add_runs_kernel,
@@ -53,14 +53,12 @@ class ScatterPlan:
                 CHUNK=_CHUNK,
                 CHUNKS=self._chunks,
                 COLUMNS=tile_columns,
-                ASSERTS=asserts,
-                debug=asserts,  # Without it Triton drops assertions, and with it adds its own.
-                sanitize_overflow=False,
+                num_warps=1,
             )
 
         # By whether a launch is the first, and whether it is the last.
         self._launches = {
-            (is_first, is_last): launch(source if is_first else carried, asserts and is_first)
+            (is_first, is_last): launch(source if is_first else carried)
             for is_first in (False, True)
             for is_last in (False, True)
         }

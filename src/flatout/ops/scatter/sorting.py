@@ -15,7 +15,7 @@ from flatout.runtime.cache import cached
 from flatout.runtime.integers import ceil_div
 from flatout.runtime.launch import Launch
 
-_BLOCK = tl.constexpr(1024)
+_BLOCK = tl.constexpr(512)
 _DIGITS = tl.constexpr(256)
 _SUMMED_DIGITS = tl.constexpr(4)
 
@@ -26,12 +26,15 @@ class Keys(NamedTuple):
     size: int
     wraps: bool = False  # Whether negative ids count from the end.
     skipped: int = -1
+    asserts: bool = False  # Whether an id outside stops the device, as in torch.
 
 
 def sort(ids: Tensor, keys: Keys) -> tuple[Tensor, Tensor]:
     """The keys of a vector of ids in order, and the place that each came from. Both are int32."""
     count, blocks = len(ids), ceil_div(len(ids), _BLOCK.value)
-    make_keys, count_digits, sum_counts, move = _launches(ids.dtype, ids.device, keys.wraps)
+    make_keys, count_digits, sum_counts, move = _launches(
+        ids.dtype, ids.device, keys.wraps, keys.asserts
+    )
     current = ids.new_empty(count, dtype=torch.int32)
     counts, totals = current.new_empty(_DIGITS.value, blocks), current.new_empty(_DIGITS.value)
     numbers = (count, ids.stride(0), keys.size, keys.skipped)
@@ -50,10 +53,12 @@ def sort(ids: Tensor, keys: Keys) -> tuple[Tensor, Tensor]:
 
 @cached
 def _launches(
-    _dtype: torch.dtype, _device: torch.device, wraps: bool
+    _dtype: torch.dtype, _device: torch.device, wraps: bool, asserts: bool
 ) -> tuple[Launch, Launch, Launch, list[Launch]]:
+    # Without `debug` Triton drops assertions, and with it adds its own.
+    options = {"debug": asserts, "sanitize_overflow": False}
     return (
-        Launch(keys_kernel, WRAPS=wraps),
+        Launch(keys_kernel, WRAPS=wraps, ASSERTS=asserts, **options),
         Launch(count_digits_kernel),
         Launch(sum_counts_kernel, (_DIGITS.value // _SUMMED_DIGITS.value,)),
         [Launch(move_kernel) for _ in range(2)],  # With an order, and without.
@@ -69,11 +74,14 @@ def keys_kernel(
     size: tl.int32,
     skipped: tl.int64,
     WRAPS: tl.constexpr,
+    ASSERTS: tl.constexpr,
 ) -> None:
     place = tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK)
     ids = tl.load(ids_ptr + place.to(tl.int64) * stride, place < count, 0).to(tl.int64)
     if WRAPS:
         ids = tl.where(ids < 0, ids + size, ids)
+    if ASSERTS:
+        tl.device_assert((ids >= 0) & (ids < size), "index out of bounds")
     keys = tl.where((ids < 0) | (ids >= size) | (ids == skipped), size, ids)
     tl.store(keys_ptr + place, keys.to(tl.int32), place < count)
 

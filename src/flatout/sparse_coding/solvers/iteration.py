@@ -78,7 +78,7 @@ SPLIT_RESIDUAL = Setting("sparse_coding.split_residual", [_SHALLOW, _DEEP, *_LAR
 SPLIT_STEP = Setting("sparse_coding.split_step", [_SHALLOW, _DEEP, *_LARGE])
 _WIDE = [Tiles(128, 128, 64, 4, 3), Tiles(128, 256, 64, 8, 3), Tiles(128, 256, 64, 8, 4)]
 LONG_RESIDUAL = Setting("sparse_coding.long_residual", [_DEEP, _LARGE[2], *_WIDE])
-LONG_STEP = Setting("sparse_coding.long_step", [_SHALLOW, _LARGE[2], *_WIDE])
+LONG_STEP = Setting("sparse_coding.long_step", [_SHALLOW, _LARGE[2], *_WIDE[:2]])
 GRAM_STEP = Setting("sparse_coding.gram_step", [_SHALLOW, _DEEP, _LARGE[0]])
 
 
@@ -127,16 +127,16 @@ def residual_tiles(layout: Layout, mode: Mode, device: torch.device) -> Tiles:
     """No choice of tiles depends on the row count, so that a new one compiles nothing."""
     if mode.split:
         return SPLIT_RESIDUAL.on(device)
-    return (LONG_RESIDUAL if is_long(layout) else RESIDUAL).on(device)
+    return (LONG_RESIDUAL if _is_long(layout) else RESIDUAL).on(device)
 
 
 def step_tiles(layout: Layout, mode: Mode, device: torch.device) -> Tiles:
     if layout.form == "gram" or mode.split:
         return (GRAM_STEP if layout.form == "gram" else SPLIT_STEP).on(device)
-    return (LONG_STEP if is_long(layout) else STEP).on(device)
+    return (LONG_STEP if _is_long(layout) else STEP).on(device)
 
 
-def is_long(layout: Layout) -> bool:
+def _is_long(layout: Layout) -> bool:
     """Whether there are so many atoms that the largest tiles pay, and fit both sides whole."""
     features, atoms = layout.padded_features, layout.padded_atoms
     return atoms >= _FEWEST_LONG_ATOMS and features % (2 * TILE) == atoms % (2 * TILE) == 0
@@ -165,7 +165,7 @@ def _count_spans(layout: Layout, mode: Mode, rows: int, device: torch.device) ->
     tiles = rows * layout.padded_features // (TILE * columns)
     most = min(layout.padded_atoms // 256, _MOST_SPANS)
     multiprocessors = device_facts(device).multiprocessors
-    if mode.split or not is_long(layout):
+    if mode.split or not _is_long(layout):
         return max(1, min(multiprocessors // tiles, most))
     # A tile takes so long that a last wave which is half empty costs more than the partial sums.
     waves = {
@@ -209,26 +209,22 @@ def _bind_step(
 ) -> BoundLaunch:
     layout = operands.layout
     tiles = step_tiles(layout, mode, state.residual.device)
-    elements = tiles.rows * tiles.columns
-    parts = 4 if elements >= 128 * 32 * tiles.num_warps else 1  # Or the step's terms would spill.
+    is_split = mode.split or operands.gram is not None
     launch = shared_launch(
         step_kernel,
         POSITIVE=mode.positive,
-        PARTS=parts,
         # Split products and large tiles leave no registers to hold the state meanwhile.
-        LOAD_EARLY=not mode.split and operands.gram is None and elements < TILE**2,
+        LOAD_EARLY=not is_split and tiles.rows * tiles.columns < TILE**2,
         **tile_options(tiles),
         **_overlap(facts),
     )
     grid = (layout.padded_atoms // tiles.columns, rows // tiles.rows)
-    tile = tiles.rows, tiles.columns // parts
-    uncached = (state.chunk.codes, state.velocity, state.correlation)
-    prefetched = uncached if is_long(layout) and operands.gram is None else (None,) * 3
+    tile = tiles.rows, tiles.columns
 
     def bind(left: Tensor, right: Tensor, velocity: Tensor, following: Tensor | None) -> Any:
         return (
             *(state.chunk.constants, state.chunk.lam, state.chunk.scale),
-            *(state.momentum, state.overshoot, *prefetched),
+            *(state.momentum, state.overshoot),
             *_descriptors(left, tiles.rows, tiles.depth),
             *_descriptors(right, tiles.depth, tiles.columns),
             descriptor(state.chunk.codes, *tile),
@@ -458,9 +454,6 @@ def step_kernel(
     row_scale_ptr: tl.tensor,
     momentum_ptr: tl.tensor,
     overshoot_ptr: tl.tensor,
-    codes_ptr: tl.tensor,
-    velocity_ptr: tl.tensor,
-    correlation_ptr: tl.tensor,
     left_high: tl.tensor_descriptor,
     left_low: tl.tensor_descriptor,
     right_high: tl.tensor_descriptor,
@@ -479,14 +472,12 @@ def step_kernel(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     POSITIVE: tl.constexpr,
-    PARTS: tl.constexpr,
     LOAD_EARLY: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Multiplies lookahead by dictionary, or velocity by Gram matrix, and takes the step.
 
-    The Gram form writes to a second velocity, because other programs still read the first. The
-    state's own pointers are given only to have it fetched into L2 while the product runs.
+    The Gram form writes to a second velocity, because other programs still read the first.
     """
     column_tile, row_tile, column_tiles = tl.program_id(0), tl.program_id(1), tl.num_programs(0)
     row_tile, column_tile = tl.swizzle2d(
@@ -498,62 +489,34 @@ def step_kernel(
     if LOAD_EARLY:
         old, velocity = _load_state(codes, velocity_high, velocity_low, row, column)
     _follow_previous_kernel(OVERLAP)
-    if OVERLAP and not INTERPRETING:
-        row_starts = tile_rows * (column_tiles * COLUMNS) + column
-        _prefetch(codes_ptr, row_starts, COLUMNS)
-        _prefetch(velocity_ptr, row_starts, COLUMNS)
-        _prefetch(correlation_ptr, row_starts, COLUMNS)
-    descents = (
-        product(
-            left_high, left_low, right_high, right_low,
-            row, column, 0, depth, ROWS, COLUMNS, DEPTH, TRANSPOSE=False,
-        ),
+    descent = inverse_gain * product(
+        left_high, left_low, right_high, right_low,
+        row, column, 0, depth, ROWS, COLUMNS, DEPTH, TRANSPOSE=False,
     )  # fmt: skip
-    if PARTS == 4:
-        left, right = _left_and_right(descents[0])
-        descents = _left_and_right(left) + _left_and_right(right)
-
     if momentum_ptr is not None:
         momentum = tl.load(momentum_ptr + tile_rows)[:, None]
+    if is_gram:
+        running = correlation.load([row, column]) - tl.where(at_anchor != 0, 0.0, descent)
+        correlation.store([row, column], running)
+        descent = running - momentum * descent
+    elif correlation is not None:
+        descent += correlation.load([row, column])
+    if not LOAD_EARLY:
+        old, velocity = _load_state(codes, velocity_high, velocity_low, row, column)
+
     _, step, l2 = load_constants(constants_ptr)
     row_step = step / tl.load(row_scale_ptr + tile_rows)
-    overshoot = tl.zeros((ROWS,), tl.float32)
-    WIDTH: tl.constexpr = COLUMNS // PARTS
-    for part in tl.static_range(PARTS):
-        first, descent = column + part * WIDTH, inverse_gain * descents[part]
-        if is_gram:
-            running = correlation.load([row, first]) - tl.where(at_anchor != 0, 0.0, descent)
-            correlation.store([row, first], running)
-            descent = running - momentum * descent
-        elif correlation is not None:
-            descent += correlation.load([row, first])
-        if not LOAD_EARLY:
-            old, velocity = _load_state(codes, velocity_high, velocity_low, row, first)
-
-        threshold = row_step[:, None] * tl.load(lam_ptr + first + tl.arange(0, WIDTH))[None, :]
-        point = old + momentum * velocity.to(tl.float32)
-        new = damp(shrink(point + step * descent, threshold, POSITIVE), step, l2)
-        codes.store([row, first], new)
-        if is_gram:
-            _store_halves(next_velocity_high, next_velocity_low, row, first, new - old)
-        else:
-            _store_halves(velocity_high, velocity_low, row, first, new - old)
-        overshoot += tl.sum((point - new) * (new - old), 1)
+    threshold = row_step[:, None] * tl.load(lam_ptr + column + tl.arange(0, COLUMNS))[None, :]
+    point = old + momentum * velocity.to(tl.float32)
+    new = damp(shrink(point + step * descent, threshold, POSITIVE), step, l2)
+    codes.store([row, column], new)
+    if is_gram:
+        _store_halves(next_velocity_high, next_velocity_low, row, column, new - old)
+    else:
+        _store_halves(velocity_high, velocity_low, row, column, new - old)
     if overshoot_ptr is not None:
+        overshoot = tl.sum((point - new) * (new - old), 1)
         tl.store(overshoot_ptr + tile_rows * column_tiles + column_tile, overshoot)
-
-
-@triton.jit
-def _prefetch(pointer: tl.tensor, starts: tl.tensor, LENGTH: tl.constexpr) -> None:
-    if pointer is not None:
-        size = tl.full(starts.shape, LENGTH * pointer.dtype.element_ty.itemsize, tl.int32)
-        text: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; // $0"
-        tl.inline_asm_elementwise(text, "=r,l,r", [pointer + starts, size], tl.int32, False, 1)
-
-
-@triton.jit
-def _left_and_right(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), 0, 2, 1))
 
 
 @triton.jit

@@ -89,17 +89,16 @@ class ClickTables:
     def _flatout(
         self, parameters: list[Tensor], ids: Tensor, gradient: Tensor
     ) -> Callable[[], Result]:
-        tables, batches = self._collection(parameters), ids.flatten(1).unbind()
-        lengths = torch.ones_like(batches[0], dtype=torch.int32)
+        tables, batches = self._collection(parameters), ids.unbind()
         tables.fused_optimizer, tables.lr = "sgd", 0
         for batch in itertools.islice(itertools.cycle(reversed(batches)), self.warming):
-            tables(batch, lengths).values().backward(gradient)
+            tables(batch).values().backward(gradient)
         tables.fused_optimizer = self.optimizer
         dense = [tables.stacks[0].leading_rows(table) for table in _dense_tables(tables)]
         upcoming = _cycle(batches, lambda lr: setattr(tables, "lr", lr))
 
         def step() -> Result:
-            output = tables(next(upcoming), lengths).values()
+            output = tables(next(upcoming)).values()
             output.backward(gradient)
             return output, dense
 
