@@ -60,6 +60,7 @@ class Layers:
         *,
         backward: bool = False,
         liger: Callable[..., Tensor] | None = None,
+        liger_overwrites: bool = False,
         peer_tolerance: float | None = None,
     ) -> Case:
         """With `backward`, the last input is the result's gradient, and the first gets one."""
@@ -77,7 +78,8 @@ class Layers:
         def bind_liger(*arguments: Any) -> Work:
             assert liger is not None
             library = importlib.import_module("liger_kernel.transformers.functional")
-            return bind(functools.partial(liger, library), *arguments)
+            bind_it = functools.partial(bind, functools.partial(liger, library))
+            return _on_a_copy(bind_it, *arguments) if liger_overwrites else bind_it(*arguments)
 
         peer = functools.partial(Candidate, setup=True, tolerance=peer_tolerance)
         candidates = {}
@@ -113,7 +115,16 @@ class Layers:
 
         title, moved = _title("cross_entropy", shape, BF16), 3 * math.prod(shape) * BF16.itemsize
         peer = liger if len(shape) == 2 else None
-        return self.case(title, call, inputs, moved, backward=True, liger=peer, peer_tolerance=0.1)
+        return self.case(
+            title,
+            call,
+            inputs,
+            moved,
+            backward=True,
+            liger=peer,
+            liger_overwrites=True,
+            peer_tolerance=0.1,
+        )
 
     def rows(self, name: str, count: int, width: int, backward: bool = False) -> Case:
         shape = self.shape(count, width)
@@ -167,6 +178,24 @@ def _both_passes(function: Callable[..., Tensor], first: Tensor, *others: Any) -
     with torch.enable_grad():
         result = function(leaf, *others[:-1])
     return result.detach(), *torch.autograd.grad(result, leaf, others[-1].to(result.dtype))
+
+
+def _on_a_copy(bind: Callable[..., Work], first: Tensor, *others: Any) -> Work:
+    """For a peer that overwrites `first`, and waits for the card anyway.
+
+    It is copied again only when a check has given it new values, so the copy is not timed.
+    """
+    own, corner = first.clone(), first[0, :8].tolist()
+    work = bind(own, *others)
+
+    def refreshed() -> Any:
+        nonlocal corner
+        if (latest := first[0, :8].tolist()) != corner:
+            corner = latest
+            own.copy_(first)
+        return work()
+
+    return refreshed
 
 
 def _title(name: str, shape: Shape, *details: object) -> str:

@@ -19,8 +19,9 @@ from flatout.bench.report import programs as names
 # Of the first losses, as a vector. Compiled dropout draws other masks.
 _TOLERANCE, _COMPILED_TOLERANCE = 1e-2, 3e-2
 _QUICK = ("gpt2", "autoencoder", "mlp")
-# Each block of it indexes the cache by its own number, and is compiled for itself three times.
-_SLOW_TO_COMPILE = ("generate",)
+# Each block of the first indexes the cache by its own number, and is compiled for itself three
+# times. Inductor takes many minutes over one kernel of the second's head.
+_SLOW_TO_COMPILE = ("generate", "segformer")
 
 
 def headline(device: torch.device, *, small: bool, quick: bool) -> Iterator[Case]:
