@@ -38,7 +38,7 @@ figures: $(VENV)/.installed-dev
 	PYTEST_ADDOPTS="-n 2 --dist loadfile" $(BIN)/python benchmarks/measure.py $(FIGURES) $(TESTS)
 	cp $(FIGURES)/*.json benchmarks/results
 
-# The tables of docs/performance.md and the README's chart, from benchmarks/results.
+# The tables of docs/performance.md and the README's, and its chart, from benchmarks/results.
 tables: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/generate.py
 

@@ -1,7 +1,7 @@
-"""Rewrite the tables of docs/performance.md and the README's chart from the files in results/.
+"""Rewrite the tables of docs/performance.md, and the README's table and chart, from results/.
 
-The page asks for a table with `<!-- KIND FILE [PATTERN] -->`, closed by `<!-- end -->`. KIND is
-`table`, `summary` or `shares`, and PATTERN is a regular expression that picks cases by name.
+A page asks for a table with `<!-- KIND FILE [PATTERN] -->`, closed by `<!-- end -->`. KIND is
+`table`, `summary`, `shares` or `programs`, and PATTERN is a regular expression that picks cases.
 """
 
 import functools
@@ -12,12 +12,15 @@ from pathlib import Path
 from flatout.bench import Results
 from flatout.bench.figures import all_rows, summarize
 from flatout.bench.report import plots, tables
+from flatout.bench.report.programs import table as programs_table
 
 RESULTS = Path(__file__).parent / "results"
 DOCS = Path(__file__).parents[1] / "docs"
-PAGE = DOCS / "performance.md"
+PAGES = (DOCS / "performance.md", DOCS.parent / "README.md")
 SHOWN = ("Call", "Speed-up", "Device, warm", "Ceiling", "Peak memory", "Error")
-MARKER = re.compile(r"(<!-- (table|summary|shares) (\S+)( [^\n]+?)? -->).*?<!-- end -->", re.DOTALL)
+MARKER = re.compile(
+    r"(<!-- (table|summary|shares|programs) (\S+)( [^\n]+?)? -->).*?<!-- end -->", re.DOTALL
+)
 
 
 @functools.cache
@@ -79,17 +82,26 @@ def shares(name, pattern):
     return tables.markdown_table(["Share of the memory ceiling", *columns], lines)
 
 
+def programs(name, form):
+    """The form `brief` leaves out first steps and losses."""
+    titles, lines = programs_table(load(name))
+    if form == "brief":
+        titles, lines = titles[:-1], [[x.partition(" (")[0] for x in line[:-1]] for line in lines]
+    return tables.markdown_table(titles, lines)
+
+
 def filled(text):
     def fill(marker):
         kind, name, pattern = marker.group(2, 3, 4)
-        make = {"table": table, "summary": summary, "shares": shares}[kind]
+        make = {"table": table, "summary": summary, "shares": shares, "programs": programs}[kind]
         return f"{marker[1]}\n{make(name, (pattern or '').strip())}\n<!-- end -->"
 
     return MARKER.sub(fill, text)
 
 
 if __name__ == "__main__":
-    PAGE.write_text(filled(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
+    for page in PAGES:
+        page.write_text(filled(page.read_text(encoding="utf-8")), encoding="utf-8")
     headline = load("headline.json")
     chart = plots.speedup_bars(all_rows(headline), headline.environment.card)
     (DOCS / "headline.png").write_bytes(plots.render(chart))

@@ -82,6 +82,7 @@ def test_a_new_run_can_be_compared_with_the_published_one(path):
 def test_the_tables_are_those_of_the_stored_results():
     """`make tables` mends a failure."""
     generator = runpy.run_path(str(FOLDER / "generate.py"))
-    page = generator["PAGE"].read_text(encoding="utf-8")
-    assert "<!-- table" in page
-    assert generator["filled"](page) == page
+    for path in generator["PAGES"]:
+        page = path.read_text(encoding="utf-8")
+        assert generator["MARKER"].search(page)
+        assert generator["filled"](page) == page
