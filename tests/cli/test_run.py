@@ -164,3 +164,47 @@ def test_ddp_fsdp2_and_a_data_loader_under_torchrun(write, tmp_path):
     out = torchrun(2, "-m", "flatout", "run", "--verify", "train.py")
     assert out.count("flatout: replaced\n  optimizer  AdamW ×6\n") == 1, out
     assert "verified against torch: 4 calls" in out
+
+
+@pytest.mark.gpu
+def test_ddp_and_fsdp2_over_nccl(write, monkeypatch):
+    """With the one rank that a GPU allows, and sizes at which every part takes over."""
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    write(
+        "train.py",
+        """
+        import copy, os
+        import torch, torch.distributed as dist
+        from torch import nn
+        from torch.distributed.fsdp import fully_shard
+
+        os.dup2(1, 2)
+        dist.init_process_group("nccl", device_id=torch.device("cuda:0"))
+        torch.manual_seed(0)
+        whole = nn.Sequential(nn.Linear(768, 768), nn.LayerNorm(768), nn.Linear(768, 50257)).cuda()
+        replica = nn.parallel.DistributedDataParallel(copy.deepcopy(whole))
+        sharded = fully_shard(copy.deepcopy(whole))
+        x, labels = torch.randn(4096, 768).cuda(), torch.randint(50257, (4096,)).cuda()
+
+        def train(model):
+            optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+            for _ in range(5):
+                with torch.autocast("cuda", torch.bfloat16):
+                    loss = nn.functional.cross_entropy(model(x), labels)
+                loss.backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+                optimizer.step()
+                optimizer.zero_grad()
+                yield loss.item()
+
+        expected = list(train(whole))
+        assert expected[-1] < expected[0] - 1, expected
+        for model in (replica, sharded):
+            torch.testing.assert_close(list(train(model)), expected, rtol=1e-3, atol=0)
+        dist.destroy_process_group()
+        """,
+    )
+    out = torchrun(1, "-m", "flatout", "run", "--verify", "train.py")
+    replaced = out.partition("flatout: replaced\n")[2].partition("flatout: left")[0]
+    for expected in ("AdamW ×12", "clip_grad_norm_", "cross_entropy_loss ×15", "padding"):
+        assert expected in replaced, out
