@@ -7,14 +7,18 @@ import gc
 import io
 import pickle
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 from torch.nn.utils import clip_grad_norm_
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import flatout
+import flatout.optim
 from flatout.acceleration import optimizers, shadow
+from flatout.runtime import private
 
 VARIANTS = [
     ("AdamW", {}),
@@ -219,9 +223,10 @@ def test_nothing_is_kept_alive_or_pickled(kernels, device):
 
         gc.disable()
         reference = weakref.ref(optimizer)
+        takeover = weakref.ref(optimizers._takeovers[id(optimizer)])
         del optimizer
         gc.enable()
-        assert reference() is None
+        assert reference() is takeover() is None
     assert account.replaced["optimizer", "Adam"] == 1
 
 
@@ -289,6 +294,31 @@ def test_on_a_cpu_only_large_optimizers_are_replaced(monkeypatch):
     }
     monkeypatch.setattr(optimizers, "_FEWEST_ON_A_CPU", 10)
     assert assert_as_without(program).replaced["optimizer", "AdamW"] == 2
+
+
+def test_an_optimizer_that_is_left_steps_untouched_and_is_tried_again(monkeypatch):
+    def program(block):
+        optimizer = torch.optim.AdamW(make_params("cpu"))
+        with block():
+            take_steps(optimizer, range(20))
+            assert private.GROUP_LISTER not in vars(optimizer)
+            with monkeypatch.context() as patch:
+                patch.setattr(optimizers, "_FEWEST_ON_A_CPU", 10)
+                take_steps(optimizer, range(20, 40))
+        return optimizer
+
+    account = assert_as_without(program)
+    assert account.left == {("optimizer", "AdamW", "too small to gain on a CPU"): 31}
+    assert account.replaced == {("optimizer", "AdamW"): 9}
+
+
+def test_flatouts_own_optimizers_keep_their_short_step():
+    optimizer = flatout.optim.SGD(make_params("cpu"))
+    with accelerated() as account:
+        assert not private.is_step_observed(optimizer)
+        with register_optimizer_step_pre_hook(hook := mock.Mock(return_value=None)):
+            take_steps(optimizer, [0])
+    assert (hook.call_count, account.replaced, account.left) == (1, {}, {})
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import contextlib
+import operator
 from unittest import mock
 
 import pytest
@@ -101,6 +102,29 @@ def test_calls_that_would_be_handed_back_never_enter_python(
         actual = call(x)
     assert bool(in_python) == is_admitted
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "overload", "options"),
+    [
+        ("elementwise", "sub.Tensor", lambda x: {"other": x[0], "alpha": 2}),
+        ("elementwise", "rsqrt", lambda x: {}),
+        ("elementwise", "sin", lambda x: {}),
+        ("reduction", "mean.dim", lambda x: {"dim": [0], "keepdim": True}),
+        ("softmax", "softmax.int", lambda x: {"dim": 0, "dtype": torch.float64}),
+        ("normalization", "rms_norm", lambda x: {"normalized_shape": [6], "eps": 0.5}),
+        ("normalization", "layer_norm", lambda x: {"normalized_shape": [6], "bias": x[0]}),
+    ],
+)
+def test_a_small_call_reaches_torch_whole_and_counts_once(device, family, overload, options):
+    """A function of torch's passes its arguments as they are, and `torch.ops` boxes them."""
+    x, name = torch.rand(4, 6, device=device), overload.partition(".")[0]
+    functions = getattr(torch, name), operator.attrgetter(overload)(torch.ops.aten)
+    expected = functions[0](x, **options(x))
+    with ops.accelerate(family):
+        before = gates.tallies()[family, overload]
+        assert all(torch.equal(function(x, **options(x)), expected) for function in functions)
+        assert gates.tallies()[family, overload] == before._replace(filtered=before.filtered + 2)
 
 
 def test_a_model_trains_and_compiles_behind_the_gates(device, in_python):

@@ -55,11 +55,14 @@ def test_aligned_products_and_bad_ones_are_torchs(device, padded):
     assert not padded
 
 
-@pytest.mark.parametrize(("inner", "is_filtered"), [(1024, True), (1025, False), (1023, True)])
-def test_only_large_unaligned_products_pass_the_gate(device, inner, is_filtered):
+@pytest.mark.parametrize(
+    ("inner", "columns", "is_filtered"),
+    [(1024, 8, True), (1025, 8, False), (1023, 8, True), (1024, 1, True), (1024, 3, False)],
+)
+def test_only_large_unaligned_products_pass_the_gate(device, inner, columns, is_filtered):
     x = torch.ones(1024, inner, device=device)
     with flatout.backend("auto"), acceleration.accelerate():
         before = gates.tallies()["padding", "mm"]
-        assert (x @ x[:8].t()).eq(inner).all()
+        assert (x @ x[:columns].t()).eq(inner).all()
         after = gates.tallies()["padding", "mm"]
     assert (after.replaced + after.declined == before.replaced + before.declined) == is_filtered

@@ -17,14 +17,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.weak import WeakIdKeyDictionary
 
 from flatout.acceleration.account import Account
 from flatout.acceleration.sharing import SharedChange
 from flatout.acceleration.verifying import Verifier
 from flatout.runtime.backend import current_backend
 from flatout.runtime.native import what_triton_lacks
-from flatout.runtime.private import GROUP_LISTER, is_under_dynamo
+from flatout.runtime.private import GROUP_LISTER, idle_step_hooks, is_under_dynamo
 
 if TYPE_CHECKING:
     from flatout.acceleration.shadow import Shadow
@@ -42,8 +41,9 @@ _FEWEST_TENSORS = {(False, False): 0, (False, True): 16, (True, False): 16, (Tru
 _ELEMENTS_THAT_HIDE_THE_HOST = 2**24
 _STEPS_TO_REPAY_A_SHADOW = 100
 
-# They outlive a block, because the next one can use them and a CUDA graph may refer to them.
-_takeovers = WeakIdKeyDictionary()
+# By the optimizer's id, since a weak key takes a microsecond to look up. They outlive a block,
+# because the next one can use them and a CUDA graph may refer to them.
+_takeovers: dict[int, _Takeover | str | None] = {}
 
 
 def replaced(account: Account, verifier: Verifier | None) -> AbstractContextManager[None]:
@@ -56,21 +56,24 @@ def _replacing() -> Iterator[None]:
         with register_optimizer_step_pre_hook(_before_step):
             yield
     finally:
-        for optimizer in list(_takeovers):
-            if isinstance(vars(optimizer).get(GROUP_LISTER), _Takeover):
-                delattr(optimizer, GROUP_LISTER)
+        for takeover in list(_takeovers.values()):
+            if isinstance(takeover, _Takeover):
+                takeover.withdraw()
 
 
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
-    if is_under_dynamo() or isinstance(vars(optimizer).get(GROUP_LISTER), _Takeover):
+    if is_under_dynamo():
         return
-    if optimizer not in _takeovers:
-        _takeovers[optimizer] = _takeover_for(optimizer)
-    takeover = _takeovers[optimizer]
-    if isinstance(takeover, _Takeover):
-        setattr(optimizer, GROUP_LISTER, takeover)
-    elif takeover and (users := _replacement.users):
-        users[-1][0].left["optimizer", type(optimizer).__name__, takeover] += 1
+    if (key := id(optimizer)) not in _takeovers:
+        _takeovers[key] = _takeover_for(optimizer)
+        weakref.finalize(optimizer, _takeovers.pop, key).atexit = False
+    takeover = _takeovers[key]
+    refusal = takeover.offer(optimizer) if isinstance(takeover, _Takeover) else takeover
+    if refusal and (users := _replacement.users):
+        users[-1][0].left["optimizer", type(optimizer).__name__, refusal] += 1
+
+
+idle_step_hooks.append(_before_step)
 
 
 def _takeover_for(optimizer: Optimizer) -> _Takeover | str | None:
@@ -109,7 +112,23 @@ class _Takeover:
         self._captured: set[Shadow] = set()
         self._refusal = ""
         self._has_stepped = False
-        self._steps = self._replaced_steps = self._attempts = 0
+        self._steps = self._replaced_steps = self._attempts = self._rests_until = 0
+
+    def offer(self, optimizer: Optimizer) -> str | None:
+        """Stand in for the coming step, or say why not. A tiny model pays even for a refusal."""
+        self._steps += 1
+        if self._steps >= self._rests_until:
+            if self._shadow is not None or self._may_try_again():
+                vars(optimizer)[GROUP_LISTER] = self
+                return None
+            self._rests_until = 2 ** self._steps.bit_length()
+            self.withdraw()
+        return self._refusal
+
+    def withdraw(self) -> None:
+        optimizer = self._optimizer()
+        if optimizer is not None and vars(optimizer).get(GROUP_LISTER) is self:
+            delattr(optimizer, GROUP_LISTER)
 
     def __call__(self, group: dict[str, Any], *lists: Any) -> Any:
         optimizer = self._optimizer()
@@ -123,7 +142,6 @@ class _Takeover:
         return getattr(type(optimizer), GROUP_LISTER)(optimizer, group, *lists)
 
     def _step(self, optimizer: Optimizer, account: Account, verifier: Verifier | None) -> bool:
-        self._steps += 1
         is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
         if self._shadow is None or not self._shadow.fits(optimizer):
             self._shadow = None

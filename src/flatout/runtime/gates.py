@@ -35,7 +35,7 @@ class Rule(enum.IntEnum):
     ALWAYS = 0
     UNLESS_UNIFORM = 1  # Not if all tensors are one dense run of the same shape and dtype.
     UNLESS_NARROWING = 2  # The same, where no other's elements are smaller than the first one's.
-    UNLESS_ALIGNED = 3  # Not if the sides of all matrices are multiples of 8.
+    UNLESS_ALIGNED = 3  # Not if the sides of all matrices are multiples of 8, or 1.
 
 
 class Gate(NamedTuple):

@@ -255,15 +255,17 @@ def forget_dispatch(overload: str) -> None:
 
 unscale_and_check_ = _find("torch:_amp_foreach_non_finite_check_and_unscale_")
 _optimizers = _find("torch.optim.optimizer")
+idle_step_hooks: list[Callable[..., None]] = []  # Those that ignore Flatout's own optimizers.
 
 
 @_from("torch")
 def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
     """Whether a hook or the profiler waits for `optimizer.step`."""
+    for_all = _optimizers._global_optimizer_pre_hooks
     return bool(
         optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
-        or _optimizers._global_optimizer_pre_hooks
+        or (for_all and any(hook not in idle_step_hooks for hook in for_all.values()))
         or _optimizers._global_optimizer_post_hooks
         or torch.autograd.profiler._is_profiler_enabled
     )
