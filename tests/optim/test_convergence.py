@@ -1,5 +1,7 @@
 import json
 import math
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -8,6 +10,7 @@ from flatout.bench.suites.optimizer.language_model import Run, Size, Trainer, re
 from support.command import run_flatout
 
 COMMAND = ("bench", "optimizer", "--convergence")
+STORED = Path(__file__).parents[1] / "fixtures" / "bench" / "convergence-1.json"
 TINY = Size(width=16, heads=2, layers=1, context=16, batch=8, steps=20)
 
 
@@ -48,11 +51,13 @@ def test_the_command_prints_saves_and_draws(capsys, tmp_path, monkeypatch):
     for name in ("ON_A_CPU", "ON_A_GPU"):
         monkeypatch.setattr(convergence, name, TINY)
     saved, image = tmp_path / "runs.json", tmp_path / "loss.svg"
+    shutil.copy(STORED, saved)  # An earlier run's file needs no --force.
     chosen = ("--optimizer", "AdamW", "--optimizer", "Muon", "--steps", 4)
     done = run_flatout(capsys, *COMMAND, *chosen, "--json", saved, "--plot", image)
     assert done.status == 0
     runs = json.loads(saved.read_text())["runs"]
     assert list(runs) == ["AdamW", "Muon"]
+    assert runs["Muon"][0].keys() == json.loads(STORED.read_text())["runs"]["Muon"][0].keys()
     for name, tried in runs.items():
         (line,) = (line for line in done.out.splitlines() if line.split()[:1] == [name])
         assert f"{min(run['losses'][-1] for run in tried):.3f}" in line
