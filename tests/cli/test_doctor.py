@@ -65,3 +65,10 @@ def test_what_is_missing_comes_with_its_remedy(capsys, monkeypatch):
     assert done.status == 0
     assert "pip install triton" in done.out
     assert "pip install '.[report]'" in done.out
+
+
+@pytest.mark.parametrize("version", ["3.6.0", "3.9.0"])
+def test_numpy_is_blamed_only_with_the_triton_that_minds_it(monkeypatch, version):
+    monkeypatch.setattr(doctor, "interpreting", lambda: True)
+    monkeypatch.setattr(doctor, "installed_version", lambda package: version)
+    assert ("NumPy" in doctor._kernel_advice()) == (version == "3.6.0")

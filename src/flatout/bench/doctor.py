@@ -199,7 +199,7 @@ def _check_kernels(check: KernelCheck, device: torch.device) -> Finding:
 
 
 def _kernel_advice() -> str:
-    if interpreting():
+    if interpreting() and str(installed_version("triton")).startswith("3.6."):
         return "Triton 3.6's interpreter needs an older NumPy: pip install 'numpy<2.4'."
     return native.what_triton_lacks() or (
         "Check that TRITON_CACHE_DIR is writable, then reinstall torch with the Triton that it "

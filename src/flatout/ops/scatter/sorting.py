@@ -125,7 +125,8 @@ def move_kernel(
     block, within = tl.program_id(0), tl.arange(0, _BLOCK)
     digit = tl.arange(0, _DIGITS)
     counts_ptr += digit * tl.num_programs(0) + block
-    earlier = tl.load(counts_ptr - 1, (digit >= 0) & (block > 0), 0)
+    # Triton 3.9's interpreter takes no scalar for a block's mask.
+    earlier = tl.load(counts_ptr - 1, tl.full(digit.shape, block, tl.int32) > 0, 0)
     elsewhere = tl.load(totals_ptr + digit) - (tl.load(counts_ptr) - earlier)
     ahead = tl.cumsum(elsewhere, 0) - elsewhere + earlier  # Of other blocks' keys.
 
