@@ -255,15 +255,8 @@ class _KernelPasses:
     def gradients(
         self, cores: Sequence[Tensor], gradient: Tensor, dtype: torch.dtype
     ) -> list[Tensor]:
-        plan = self._plan
-        sums = Accumulator(plan, self._scratch)
-        plan.backward(
-            [*map(_dense, cores)],
-            self._prepared,
-            gradient.contiguous(),
-            sums.values,
-            self.is_last_use,
-        )
+        sums = Accumulator(self._plan, self._scratch)
+        self._add_to(sums.values, cores, gradient)
         return sums.take(self.status(), cores, dtype)
 
     def accumulate(self, cores: Sequence[Tensor], gradient: Tensor, pending: PendingStep) -> None:
@@ -273,12 +266,11 @@ class _KernelPasses:
         if sums is None:
             sums = pending.sums[use] = Accumulator(plan, self._scratch)
         pending.runs_kernels = True
-        plan.backward(
-            [*map(_dense, cores)],
-            self._prepared,
-            gradient.contiguous(),
-            sums.values,
-            self.is_last_use,
+        self._add_to(sums.values, cores, gradient)
+
+    def _add_to(self, sums: Tensor, cores: Sequence[Tensor], gradient: Tensor) -> None:
+        self._plan.backward(
+            [*map(_dense, cores)], self._prepared, gradient.contiguous(), sums, self.is_last_use
         )
 
 

@@ -12,9 +12,8 @@ UPDATE_BLOCK = 1024
 PREFIX_CHUNK = 64  # Look-ups that share a head.
 HEADS_CHUNK = 64  # Heads that share a load of the middle slice.
 LOOKUPS_PER_PREFIX = 4  # From here on, heads are shared. Chosen by instruction counts, not timed.
-FEWEST_FOR_PREFIXES = (
-    65_536  # A smaller batch is bound by the host, and would pay for 3 more launches.
-)
+# A smaller batch is bound by the host, and would pay for 3 more launches.
+FEWEST_FOR_PREFIXES = 65_536
 MOST_PREFIXES = 1 << 20
 TAIL_COLUMNS = 16
 TAIL_WARPS = 1

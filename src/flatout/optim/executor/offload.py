@@ -62,8 +62,8 @@ class Pipeline:
     ) -> None:
         self._device = device = operands.device
         self._grad_addresses = memoryview(b"").cast("q")
-        blocks = -(-numpy.array(operands.lengths) // block)
-        total = int(blocks.sum())
+        blocks = [ceil_div(length, block) for length in operands.lengths]
+        total = sum(blocks)
         elements = min(max(total * block // 16, _LEAST_CHUNK), _LARGEST_CHUNK)
         self._chunk = chunk = round_up(min(ceil_div(elements, block), total), 16)
         self._copies: list[list[_Copy]] = [[] for _ in range(ceil_div(total, chunk))]
@@ -79,7 +79,7 @@ class Pipeline:
                     self._staging_bytes += ring * rings[key][1]
 
         columns = Columns(program)
-        pieces = list(_pieces(blocks.tolist(), chunk))
+        pieces = list(_pieces(blocks, chunk))
         # A piece's row is its tensor's, plus `shifts`, plus the staging address where `staged`.
         shifts, staged = numpy.zeros((2, len(pieces), columns.width), dtype=numpy.int64)
         for piece, (row, first, skipped, count) in enumerate(pieces):

@@ -223,11 +223,12 @@ def _batches(
         (arrange(ids), None if inputs.weights is None else arrange(inputs.weights[index]))
         for index, ids in enumerate(inputs.ids)
     ]
+    return in_turn(batches, set_lr)
 
-    def cycle() -> Iterator[tuple[Any, Any]]:
-        set_lr(CHECKED_LR)
-        yield batches[0]
-        set_lr(TIMED_LR)
-        yield from itertools.cycle([*batches[1:], batches[0]])
 
-    return cycle()
+def in_turn(batches: Sequence[Any], set_lr: Callable[[float], None]) -> Iterator[Any]:
+    """For ever. The first step, which is the one that is checked, has a rate of its own."""
+    set_lr(CHECKED_LR)
+    yield batches[0]
+    set_lr(TIMED_LR)
+    yield from itertools.cycle([*batches[1:], batches[0]])

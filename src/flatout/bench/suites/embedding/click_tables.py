@@ -5,7 +5,7 @@ dense in both. Batches come from a million samples, which hold far more ids than
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from flatout.bench.case import Candidate, Case
-from flatout.bench.suites.embedding.candidates import CHECKED_LR, EPS, TIMED_LR, torch_optimizer
+from flatout.bench.suites.embedding.candidates import EPS, in_turn, torch_optimizer
 from flatout.bench.suites.embedding.workload import zipf_ids
 from flatout.embedding import EmbeddingBagCollection, EmbeddingBagConfig
 from flatout.runtime.device import device_facts
@@ -95,7 +95,7 @@ class ClickTables:
             tables(batch).values().backward(gradient)
         tables.fused_optimizer = self.optimizer
         dense = [tables.stacks[0].leading_rows(table) for table in _dense_tables(tables)]
-        upcoming = _cycle(batches, lambda lr: setattr(tables, "lr", lr))
+        upcoming = in_turn(batches, lambda lr: setattr(tables, "lr", lr))
 
         def step() -> Result:
             output = tables(next(upcoming)).values()
@@ -115,7 +115,7 @@ class ClickTables:
         offsets = torch.arange(len(batches[0]), device=ids.device)
         dense = [weight.split(list(self.rows))[table] for table in _dense_tables(tables)]
         set_lr, update = torch_optimizer(self.optimizer, [bag.weight])
-        upcoming, flat_gradient = _cycle(batches, set_lr), gradient.view(-1, self.width)
+        upcoming, flat_gradient = in_turn(batches, set_lr), gradient.view(-1, self.width)
 
         def step() -> Result:
             output = bag(next(upcoming), offsets)
@@ -143,10 +143,3 @@ class ClickTables:
 
 def _dense_tables(tables: EmbeddingBagCollection) -> list[int]:
     return [n for n, config in enumerate(tables.embedding_bag_configs()) if config.rank == "dense"]
-
-
-def _cycle(batches: Sequence[Tensor], set_lr: Callable[[float], None]) -> Iterator[Tensor]:
-    set_lr(CHECKED_LR)
-    yield batches[0]
-    set_lr(TIMED_LR)
-    yield from itertools.cycle([*batches[1:], batches[0]])

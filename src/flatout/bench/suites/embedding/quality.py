@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from flatout.bench.suites.embedding.tasks import Samples, Task
 from flatout.embedding import EmbeddingBagCollection, EmbeddingBagConfig
 from flatout.runtime.files import BadFileError, read_bytes
+from flatout.runtime.integers import ceil_div
 from flatout.runtime.optional import require
 from flatout.runtime.progress import progress
 
@@ -128,7 +129,7 @@ class _Plain(nn.Module):
         most, has_quotients = max(task.rows), kind == "quotient-remainder"
 
         def quotients(rows: int, cap: int) -> int:
-            return -(-rows // cap) if has_quotients and rows > cap else 0
+            return ceil_div(rows, cap) if has_quotients and rows > cap else 0
 
         def stored(cap: int) -> int:
             return sum(min(rows, cap) + quotients(rows, cap) for rows in task.rows)

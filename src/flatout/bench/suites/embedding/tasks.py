@@ -73,14 +73,12 @@ def clicks(samples: int, rows: Sequence[int] = _CLICK_ROWS, batch_size: int = 10
 
     width = 16
     return Task(
-        *(
-            "Zipf clicks",
-            "AUC",
-            rows,
-            width,
-            batches(slice(samples)),
-            batches(slice(samples, None)),
-        ),
+        name="Zipf clicks",
+        metric="AUC",
+        rows=rows,
+        width=width,
+        training=batches(slice(samples)),
+        held_out=batches(slice(samples, None)),
         head=lambda: _Interactions(len(rows), width),
         loss=F.binary_cross_entropy_with_logits,
         score=area_under_curve,

@@ -20,6 +20,7 @@ from flatout.optim.matrix.muon.rules import (
     is_hidden,
     is_matrix,
     muon_momentum,
+    or_adam,
     orthogonalized,
     scion_direction,
     scion_weights,
@@ -186,13 +187,7 @@ class WithAdamW(_Orthogonal, fixed={"use_muon": True}):
         return cls([group for group in groups if group["params"]], lr=lr, **settings)
 
 
-def _muon_or_adam(update: Value, step: Step) -> Value:
-    if is_hidden(step):
-        return orthogonalized(muon_momentum(update, step), step)
-    return rules.adam(update, step)
-
-
-class MuonAdamW(WithAdamW, rule=_muon_or_adam):
+class MuonAdamW(WithAdamW, rule=or_adam(rules.chain(muon_momentum, orthogonalized))):
     """Muon for matrices, and AdamW for vectors and for groups with `use_muon=False`.
 
     `from_model` makes the usual groups. Unlike `Muon`'s, its steps do not depend on the gradient's
