@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, Phase, settings
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import flatout
-from flatout.runtime import helper, precision
+from flatout.runtime import helper, precision, private
 from flatout.runtime.backend import triton_installed
 from support.ahead_of_time import Compiler, cards_named
 from support.c_compiler import build_quickly
@@ -78,6 +78,13 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def unwritten_memory_is_junk():
+    """Or a kernel that skips an element could be handed the reference's freed answer."""
+    with private.junk_in_new_cpu_tensors():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ still works, and the call that needs it raises `UnsupportedVersionError`.
 """
 
 import contextlib
+import ctypes
 import functools
 import importlib.metadata
 import operator
@@ -183,6 +184,23 @@ foreach_norm = _find("torch:_foreach_norm")
 def tensor_guard(tensors: Sequence[Tensor | None]) -> Callable[..., bool]:
     """A check, in one C++ call, that others have these types, layouts and dispatch state."""
     return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+@contextlib.contextmanager
+def junk_in_new_cpu_tensors() -> Iterator[None]:
+    """Has the CPU's allocator fill all that it hands out, in the builds that export this flag.
+
+    Deterministic mode would too, but it also changes which kernels run.
+    """
+    flag = ctypes.c_bool()
+    with contextlib.suppress(ValueError):
+        library = ctypes.CDLL(torch._C.__file__)
+        flag = ctypes.c_bool.in_dll(library, "FLAGS_caffe2_cpu_allocator_do_junk_fill")
+    earlier, flag.value = flag.value, True
+    try:
+        yield
+    finally:
+        flag.value = earlier
 
 
 # Dispatch and autograd.

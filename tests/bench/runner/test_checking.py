@@ -12,6 +12,11 @@ from flatout.bench.runner.checking import snapshot
 from flatout.runtime.graphs import Replay
 
 
+@pytest.fixture
+def unwritten_memory_is_junk():
+    """Switched off, since here the runner must see to it."""
+
+
 def double(x):
     return x * 2
 
@@ -59,8 +64,8 @@ class Deferred(torch.Tensor):
     [
         (torch.zeros_like, "returns zeros"),
         (caching(), "returns a cached result"),
-        (torch.empty_like, ""),
-        (half_written, ""),
+        (torch.empty_like, "never written"),
+        (half_written, "never written"),
         (zeroing_its_input, "changes its input"),
         (one_element_off, "one element is off"),
         (lambda x: (x * 2).half(), "is above"),
@@ -81,6 +86,21 @@ def test_a_wrong_candidate_gets_no_time_and_no_speedup(device, cheat, reason):
     assert reason in rows["cheat"].outcome.reason
     assert not rows["cheat"].times
     assert not rows["cheat"].speedups
+
+
+@pytest.mark.parametrize("stateful", [False, True])
+@pytest.mark.parametrize("earlier_tensors", [0, 3, 8])
+def test_a_right_answer_in_freed_memory_is_not_inherited(device, stateful, earlier_tensors):
+    def littering(x):
+        return torch.stack([x * 2 for _ in range(24)]).amax(0)
+
+    def inheriting(x):
+        results = [half_written(x) for _ in range(earlier_tensors + 1)]
+        return results.pop()
+
+    rows = outcomes_of(device, {"litter": littering, "heir": inheriting}, stateful=stateful)
+    assert [row.outcome.status for row in rows.values()] == ["ok", "wrong"]
+    assert "never written" in rows["heir"].outcome.reason
 
 
 def test_a_cache_is_caught_on_fixed_inputs_too_and_the_inputs_survive(device):

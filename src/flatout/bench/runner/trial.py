@@ -23,6 +23,7 @@ from flatout.bench.runner.checking import (
     snapshot,
     tensors_in,
 )
+from flatout.bench.runner.poison import poison_blocks, poisoned_memory
 from flatout.runtime import helper, tapes
 from flatout.runtime.checks import check_integer, check_number
 from flatout.runtime.device import synchronize
@@ -75,14 +76,15 @@ class Trial:
         """Set up, time the first call, and check it."""
         self._inputs = copy_inputs(inputs)
         allocated, graph_segments = self._allocated(), self._graph_scratch().keys()
-        self._work = _bind(self.candidate, self._inputs)
-        synchronize(self._device)
-        began = time.perf_counter()
-        result = self._work()
-        synchronize(self._device)
-        self.outcome.first_call = time.perf_counter() - began
-        for _ in range(self._case.checked_calls - 1):
+        with poisoned_memory(self._device):
+            self._work = _bind(self.candidate, self._inputs)
+            synchronize(self._device)
+            began = time.perf_counter()
             result = self._work()
+            synchronize(self._device)
+            self.outcome.first_call = time.perf_counter() - began
+            for _ in range(self._case.checked_calls - 1):
+                result = self._work()
 
         self._result_sizes = [
             (tensor.numel() * tensor.element_size(), tensor.device) for tensor in tensors_in(result)
@@ -92,7 +94,7 @@ class Trial:
         copy_size = self._allocated() - with_result
         del result
         self._measure_memory(allocated + copy_size, graph_segments)
-        self._poison_free_memory()
+        self._poison_likely_blocks()
 
         self._results.append(copied)
         self.outcome.error = checker.error_of(self.candidate, copied)
@@ -136,13 +138,14 @@ class Trial:
     def check_again(self, inputs: Inputs, checker: Checker) -> None:
         """Check a stateless candidate on new values, in the tensors that it was timed on."""
         call_seconds = statistics.median(self.outcome.samples["call"])
-        self._poison_free_memory()
-        # The values arrive late and the result is read at once, both on the current stream. Work
-        # on any other stream then starts too early or ends too late.
-        hold_stream(self._device, min(3 * call_seconds + 2e-3, 0.05))
-        refill(self._inputs, inputs)
-        result = self._work()
-        copied = snapshot(result)
+        self._poison_likely_blocks()
+        with poisoned_memory(self._device):
+            # The values arrive late and the result is read at once, both on the current stream.
+            # Work on any other stream then starts too early or ends too late.
+            hold_stream(self._device, min(3 * call_seconds + 2e-3, 0.05))
+            refill(self._inputs, inputs)
+            result = self._work()
+            copied = snapshot(result)
         synchronize(self._device)
         self._results += (result, copied)
         try:
@@ -188,7 +191,8 @@ class Trial:
 
     def _diagnose(self, copied: Any, checker: Checker) -> str | None:
         with contextlib.suppress(WrongResultError):
-            result = self._work()
+            with poisoned_memory(self._device):
+                result = self._work()
             synchronize(self._device)
             time.sleep(0.05)  # Lets another thread finish.
             checker.error_of(self.candidate, result)
@@ -201,13 +205,9 @@ class Trial:
         if not same_values(self._inputs, inputs):
             raise WrongResultError("changes its input")
 
-    def _poison_free_memory(self) -> None:
-        """Leave NaNs and -1s in the blocks that the next results are likely to be given."""
-        blocks = [
-            torch.full((size,), 255, dtype=torch.uint8, device=device)
-            for size, device in self._result_sizes * 2
-        ]
-        del blocks
+    def _poison_likely_blocks(self) -> None:
+        """For what no allocator lists: memory that is yet to be reserved, and other devices'."""
+        poison_blocks(self._result_sizes * 2)
 
     def _measure_memory(self, baseline: int, earlier_segments: Container[int]) -> None:
         if self._device.type != "cuda":
