@@ -28,6 +28,7 @@ from flatout.runtime.backend import current_backend, use_kernel
 from flatout.runtime.checks import FLOATS
 from flatout.runtime.dispatch import is_dense, is_ordinary
 from flatout.runtime.faults import raise_pending_fault
+from flatout.runtime.integers import span
 from flatout.runtime.layouts import LayoutGuard, are_same, increment_versions, packed
 from flatout.runtime.precision import wide_dtype
 from flatout.runtime.private import borrowed_memory
@@ -232,10 +233,8 @@ def _borrow(tensor: Tensor) -> Tensor:
     """The same elements, through a tensor that does not keep them from being freed."""
     if not tensor.numel():
         return torch.empty_like(tensor)
-    span = 1 + sum(
-        (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    memory = borrowed_memory(tensor.data_ptr(), span * tensor.itemsize, tensor.dtype, tensor.device)
+    size = span(tensor.shape, tensor.stride()) * tensor.itemsize
+    memory = borrowed_memory(tensor.data_ptr(), size, tensor.dtype, tensor.device)
     return memory.as_strided(tensor.shape, tensor.stride())
 
 

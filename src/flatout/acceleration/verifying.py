@@ -20,6 +20,7 @@ from flatout.runtime import gates, private
 from flatout.runtime.backend import backend
 from flatout.runtime.device import is_capturing
 from flatout.runtime.dispatch import is_ordinary
+from flatout.runtime.integers import span
 
 if TYPE_CHECKING:
     from flatout.acceleration.shadow import Shadow
@@ -227,9 +228,9 @@ def _copy(tensor: Tensor, widen: bool) -> Tensor:
     if not tensor.numel():
         return tensor.detach().to(dtype, copy=True)
     steps, offset = tensor.stride(), tensor.storage_offset() % 16
-    span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, steps, strict=True))
-    memory = torch.empty(offset + span, dtype=dtype, device=tensor.device)
-    memory[offset:] = tensor.detach().as_strided((span,), (1,))
+    length = span(tensor.shape, steps)
+    memory = torch.empty(offset + length, dtype=dtype, device=tensor.device)
+    memory[offset:] = tensor.detach().as_strided((length,), (1,))
     return memory.as_strided(tensor.shape, steps, offset).detach()
 
 

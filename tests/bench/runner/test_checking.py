@@ -12,11 +12,6 @@ from flatout.bench.runner.checking import snapshot
 from flatout.runtime.graphs import Replay
 
 
-@pytest.fixture
-def unwritten_memory_is_junk():
-    """Switched off, since here the runner must see to it."""
-
-
 def double(x):
     return x * 2
 

@@ -8,11 +8,6 @@ pytestmark = pytest.mark.quick
 MIB = 1 << 20
 
 
-@pytest.fixture
-def unwritten_memory_is_junk():
-    """Switched off, since here the runner must see to it."""
-
-
 @pytest.mark.parametrize("length", [3, 5000, 400_000, 3_000_000])
 def test_no_new_tensor_holds_what_was_freed(device, length):
     freed = [torch.ones(length, device=device) for _ in range(12)]

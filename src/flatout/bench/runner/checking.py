@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from flatout.bench.case import Candidate, Case
+from flatout.runtime.integers import span
 from flatout.runtime.private import tree_leaves, tree_map_only
 
 Inputs = Sequence[Any]  # Nested containers of tensors and other values.
@@ -117,11 +118,8 @@ def snapshot(result: Any) -> Any:
         if tensor.layout != torch.strided:
             return tensor.detach().to_dense()
         # Only what it spans, since it may be a small view of a large storage.
-        steps = (
-            stride * (size - 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-        )
-        span = tensor.detach().as_strided((sum(steps) + 1 if tensor.numel() else 0,), (1,))
-        return span.clone().as_strided(tensor.shape, tensor.stride())
+        memory = tensor.detach().as_strided((span(tensor.shape, tensor.stride()),), (1,))
+        return memory.clone().as_strided(tensor.shape, tensor.stride())
 
     return tree_map_only(Tensor, copy_tensor, result)
 
