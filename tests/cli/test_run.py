@@ -83,7 +83,7 @@ def test_choosing_parts():
     settings = Settings(only=("copy", "optimizer"))
     assert (settings.parts(), settings.families(known)) == (["optimizer", "ops"], ["copy"])
     settings = Settings(exclude=("copy", "optimizer"), compile=True)
-    assert settings.parts() == ["clipping", "padding", "ops", "compile"]
+    assert settings.parts() == ["clipping", "padding", "ops", "layers", "compile"]
     assert settings.families(known) == ["scan"]
 
 

@@ -29,8 +29,8 @@ def accelerate(
     Blocks may nest. When the last one ends, torch is as it was.
 
     Args:
-        only: The parts to use: any of `"optimizer"`, `"clipping"`, `"padding"` and `"ops"`, and
-            the families of `ops.accelerate`. By default, all.
+        only: The parts to use: any of `"optimizer"`, `"clipping"`, `"padding"`, `"ops"` and
+            `"layers"`, and the families of `ops.accelerate`. By default, all.
         exclude: Parts or families to leave to torch.
         verify: Compare the first calls of each kind with torch's, on the same tensors.
         compile: Give models' repeated blocks, and their head and loss, to `torch.compile`.

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
-from flatout.acceleration import clipping, dispatcher, optimizers
+from flatout.acceleration import clipping, dispatcher, layers, optimizers
 from flatout.acceleration.account import Account
 from flatout.acceleration.compiling import Compiler
 from flatout.acceleration.settings import Settings
@@ -24,6 +24,7 @@ class Session:
             "clipping": functools.partial(clipping.replaced, account, verifier),
             "padding": functools.partial(dispatcher.padded_products, account, verifier),
             "ops": functools.partial(dispatcher.replaced_ops, account, verifier, settings),
+            "layers": functools.partial(layers.replaced, account, verifier),
             "compile": Compiler(account, pads="padding" in settings.parts()).compiling,
         }
         self._on: dict[str, ExitStack] = {}

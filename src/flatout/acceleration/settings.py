@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-PARTS = ("optimizer", "clipping", "padding", "ops")
+PARTS = ("optimizer", "clipping", "padding", "ops", "layers")
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,13 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
-from importlib.machinery import ModuleSpec
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
 from flatout.acceleration.account import is_first_rank
+from flatout.acceleration.imports import ImportWatcher
 from flatout.acceleration.settings import Settings
 
 _VARIABLE = "FLATOUT_RUN"
@@ -52,41 +53,31 @@ def install() -> None:
         os.environ[_VARIABLE] = json.dumps(request | {"is_first": False})
     given = request["settings"].items()
     settings = Settings(**{name: tuple(x) if isinstance(x, list) else x for name, x in given})  # type: ignore[arg-type]
-    run = _Run(settings, is_first=request["is_first"])
-    sys.meta_path.insert(0, run)
-    atexit.register(run.finish)
+    atexit.register(_Run(settings, is_first=request["is_first"]).finish)
 
 
 class _Run:
-    """An import finder that starts the session once torch, and any importer of ours, has loaded."""
+    """Starts the session once torch, and any importer of ours, has loaded."""
 
     def __init__(self, settings: Settings, *, is_first: bool) -> None:
         self._settings, self._is_first = settings, is_first
         self._process = os.getpid()
         self._session: Any = None
         self._loading = 0
+        self._watcher = ImportWatcher(
+            lambda name: name == "torch" or name.startswith("flatout."), self._importing
+        )
+        self._watcher.start()
 
-    def find_spec(self, name: str, *place: Any) -> ModuleSpec | None:
-        if name != "torch" and not name.startswith("flatout."):
-            return None
-        others = (x for x in sys.meta_path if x is not self and hasattr(x, "find_spec"))
-        spec = next(filter(None, (finder.find_spec(name, *place) for finder in others)), None)
-        if spec is None or spec.loader is None:
-            return spec
-        loader: Any = spec.loader
-
-        def exec_module(module: Any) -> None:
-            del loader.exec_module
-            self._loading += 1
-            try:
-                loader.exec_module(module)
-            finally:
-                self._loading -= 1
-            if not self._loading and "torch" in sys.modules and self in sys.meta_path:
-                self._start()
-
-        loader.exec_module = exec_module
-        return spec
+    @contextmanager
+    def _importing(self) -> Iterator[None]:
+        self._loading += 1
+        try:
+            yield
+        finally:
+            self._loading -= 1
+        if not self._loading and "torch" in sys.modules and self._watcher in sys.meta_path:
+            self._start()
 
     def finish(self) -> None:
         atexit.unregister(self.finish)
@@ -108,8 +99,7 @@ class _Run:
             make_exit_fail()
 
     def _start(self) -> None:
-        # A new list, since the import system is going through the old one on other threads.
-        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+        self._watcher.stop()
         from flatout.acceleration.session import Session
 
         self._session = Session(self._settings)

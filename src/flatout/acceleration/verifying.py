@@ -114,8 +114,21 @@ class Verifier:
         )
         return norm
 
+    @backend("reference")  # Both sides' ops are torch's, and stay out of the account.
+    @gates.suspended()
+    def check_layer(
+        self, name: str, ours: Callable[..., Any], theirs: Callable[..., Any], *args: Any
+    ) -> None:
+        """Both take a module and its input. The result and the input's gradient are checked."""
+        self.check_op(name, ours, theirs, args, {}, part="layers")
+
     def check_op(
-        self, overload: str, ours: Callable[..., Any], theirs: Callable[..., Any], *call: Any
+        self,
+        overload: str,
+        ours: Callable[..., Any],
+        theirs: Callable[..., Any],
+        *call: Any,
+        part: str = "ops",
     ) -> None:
         """A watcher for `gates.watching`. It compares results, written arguments and gradients."""
         leaves = private.tree_leaves(call)
@@ -136,7 +149,7 @@ class Verifier:
         if name in _PRODUCTS and private.float32_precision() == "tf32":
             slack += 2 * _TF32_EPSILON  # torch may use tensor cores only for aligned operands.
         self._judge(
-            "padding" if name in _PRODUCTS else "ops",
+            "padding" if name in _PRODUCTS else part,
             name,
             our_outcome,
             their_outcome,

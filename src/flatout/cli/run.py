@@ -31,7 +31,7 @@ def run(
         list[str] | None,
         typer.Option(
             metavar="PART",
-            help="optimizer, clipping, padding, ops, or a family of ops. Repeatable.",
+            help="optimizer, clipping, padding, ops, layers, or a family of ops. Repeatable.",
         ),
     ] = None,
     exclude: Annotated[
