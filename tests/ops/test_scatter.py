@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional
 
 from flatout import ops
+from flatout.ops.scatter import plan
 from flatout.ops.scatter.sorting import Keys, sort
 from support.ops_tensors import NAN, assert_identical, assert_like_float64, gradients, guarded
 
@@ -29,6 +30,15 @@ def test_index_add_through_every_level(device, count, width, kind, dtype):
         lambda x, source: x.index_add(0, ids.to(x.device), source, alpha=0.5),
         *(x, source),
     )
+
+
+@pytest.mark.parametrize("kind", ["uniform", "skewed", "equal"])
+@pytest.mark.parametrize(("count", "size"), [(64, 40), (97, 200), (300, 12)])
+def test_chunks_of_several_rounds(device, monkeypatch, count, size, kind):
+    monkeypatch.setattr(plan, "_FEWEST_PROGRAMS", 1)
+    ids = ids_of(kind, count, size, device)
+    x, source = (guarded(torch.randint(9, (n, 128), device=device).float()) for n in (size, count))
+    assert_identical(ops.index_add(x, 0, ids, source), x.index_add(0, ids, source))
 
 
 @pytest.mark.parametrize(("size", "count"), [(1, 1), (255, 512), (256, 1100), (2**30, 300)])

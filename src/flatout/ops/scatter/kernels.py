@@ -28,7 +28,7 @@ def start_kernel(
     tl.store(target_ptr + place, values, place < count)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "rounds"])
 def add_runs_kernel(
     target_ptr: tl.tensor,
     source_ptr: tl.tensor,
@@ -38,56 +38,62 @@ def add_runs_kernel(
     carried_ids_ptr: tl.tensor,
     alpha: tl.float32,
     count: tl.int64,
+    rounds: tl.int32,
     rows: Axis,
     columns: Axis,
-    CHUNK: tl.constexpr,
+    STEPS: tl.constexpr,
     CHUNKS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """Row `order[i]` of the source belongs to `ids[i]`. `rows` has the length of the target's.
 
-    An id outside the target is passed over.
+    A chunk is `rounds` times `STEPS` rows. An id outside the target is passed over. With nothing
+    to carry to, there is one chunk of one round.
     """
     blocks = tl.cdiv(columns.length, COLUMNS)
     program = tl.program_id(0).to(tl.int64)
     chunk = program // blocks * CHUNKS + tl.arange(0, CHUNKS)[:, None]
     column = program % blocks * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    begin = chunk * CHUNK
+    begin = chunk * rounds * STEPS
     mask = (begin < count) & inside(columns, column)
     source_ptr += offsets(columns, column, SOURCE)
     target_ptr += offsets(columns, column, TARGET)
     last_place = count - 1  # Past the end, the last id goes on, with zeros.
-    ids: tl.tuple = ()
-    for step in tl.static_range(CHUNK):
-        ids += (tl.load(ids_ptr + tl.minimum(begin + step, last_place)),)
-    first, last = ids[0], ids[CHUNK - 1]
-
-    # Every load comes before any store, so that a chunk waits for memory once.
-    terms: tl.tuple = ()
-    targets: tl.tuple = ()
-    for step in tl.static_range(CHUNK):
-        row = tl.minimum(begin + step, last_place)
-        if order_ptr is not None:
-            row = tl.load(order_ptr + row).to(tl.int64)
-        exists = mask & (begin + step < count)
-        terms += (load(source_ptr + offsets(rows, row, SOURCE), exists, _COLUMN, 0.0),)
-        is_written = (ids[step] >= 0) & (ids[step] < rows.length)
-        if step < CHUNK - 1:
-            is_written &= ids[step] != ids[step + 1]
-        if carried_ptr is not None:
-            is_written &= (ids[step] != first) & (ids[step] != last)
-        pointers = target_ptr + offsets(rows, ids[step].to(tl.int64), TARGET)
-        targets += ((pointers, mask & is_written, load(pointers, mask & is_written, _COLUMN)),)
-
+    first = tl.load(ids_ptr + tl.minimum(begin, last_place))
+    last = tl.load(ids_ptr + tl.minimum(begin + rounds * STEPS - 1, last_place))
     total = tl.zeros((CHUNKS, COLUMNS), tl.float32)
     head, current = total, first
-    for step in tl.static_range(CHUNK):
-        total = tl.where(ids[step] == current, total, 0.0) + terms[step].to(tl.float32)
-        current = ids[step]
-        head = tl.where(current == first, total, head)
-        pointers, written, old = targets[step]
-        sums = old.to(tl.float32) + alpha * total
-        store(pointers, narrow(sums, pointers.dtype.element_ty), written, _COLUMN)
+
+    for done in range(0, rounds * STEPS, STEPS):
+        start = begin + done
+        ids: tl.tuple = ()
+        for step in tl.static_range(STEPS + 1):
+            ids += (tl.load(ids_ptr + tl.minimum(start + step, last_place)),)
+
+        # Every load comes before any store, so that a round waits for memory once.
+        terms: tl.tuple = ()
+        targets: tl.tuple = ()
+        for step in tl.static_range(STEPS):
+            row = tl.minimum(start + step, last_place)
+            if order_ptr is not None:
+                row = tl.load(order_ptr + row).to(tl.int64)
+            exists = mask & (start + step < count)
+            terms += (load(source_ptr + offsets(rows, row, SOURCE), exists, _COLUMN, 0.0),)
+            is_written = (ids[step] >= 0) & (ids[step] < rows.length)
+            if carried_ptr is not None:
+                is_written &= (ids[step] != first) & (ids[step] != last)
+            if carried_ptr is not None or step < STEPS - 1:
+                is_written &= ids[step] != ids[step + 1]
+            pointers = target_ptr + offsets(rows, ids[step].to(tl.int64), TARGET)
+            targets += ((pointers, mask & is_written, load(pointers, mask & is_written, _COLUMN)),)
+
+        for step in tl.static_range(STEPS):
+            total = tl.where(ids[step] == current, total, 0.0) + terms[step].to(tl.float32)
+            current = ids[step]
+            head = tl.where(current == first, total, head)
+            pointers, written, old = targets[step]
+            sums = old.to(tl.float32) + alpha * total
+            store(pointers, narrow(sums, pointers.dtype.element_ty), written, _COLUMN)
 
     if carried_ptr is not None:
         width = columns.length // columns.size_unit * columns.size_unit

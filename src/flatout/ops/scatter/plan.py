@@ -13,7 +13,10 @@ from flatout.runtime.cache import cached
 from flatout.runtime.integers import ceil_div, next_power_of_2
 from flatout.runtime.launch import Launch
 
-_CHUNK = 16
+_STEPS = 16
+_WARPS = 1
+# Longer chunks carry less to the next launch, as long as enough programs are left to fill the card.
+_MOST_ROUNDS, _FEWEST_PROGRAMS = 4, 4096
 _TILE = 128  # At least an element for each thread, or two would add to the same one.
 _STARTED_BLOCK = 2048
 
@@ -50,10 +53,10 @@ class ScatterPlan:
                 add_runs_kernel,
                 rows=axis([Dim(self._size, rows.strides)], 2),
                 columns=axis(merged(columns), 2),
-                CHUNK=_CHUNK,
+                STEPS=_STEPS,
                 CHUNKS=self._chunks,
                 COLUMNS=tile_columns,
-                num_warps=1,
+                num_warps=_WARPS,
             )
 
         # By whether a launch is the first, and whether it is the last.
@@ -70,7 +73,9 @@ class ScatterPlan:
         order: Tensor | None
         ids, order = sort(ids, keys)
         while True:
-            chunks = ceil_div(len(ids), _CHUNK)
+            rounds = len(ids) // (_STEPS * self._chunks * max(_FEWEST_PROGRAMS // self._blocks, 2))
+            rounds = min(max(rounds, 1), _MOST_ROUNDS)
+            chunks = ceil_div(len(ids), rounds * _STEPS)
             carried = carried_ids = None
             if chunks > 1:
                 carried = target.new_empty(2 * chunks, self._width, dtype=torch.float32)
@@ -78,7 +83,7 @@ class ScatterPlan:
             tensors = (target, source, ids, order, carried, carried_ids)
             programs = ceil_div(chunks, self._chunks) * self._blocks
             self._launches[order is not None, chunks == 1].run(
-                tensors, alpha, len(ids), programs=programs
+                tensors, alpha, len(ids), rounds, programs=programs
             )
             if carried is None or carried_ids is None:
                 return
