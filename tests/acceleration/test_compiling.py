@@ -106,6 +106,20 @@ def test_a_failure_to_compile_is_undone(monkeypatch):
     assert not account.replaced
 
 
+def test_a_head_that_resizes_images_stays_eager(graphs):
+    class Segmenter(Model):
+        def forward(self, x):
+            logits = self.head(self.trunk(x))
+            return nn.functional.interpolate(logits, scale_factor=2, mode="bilinear").mean()
+
+    model, x = Segmenter(), torch.randn(1, 2, 3, 4, requires_grad=True)
+    with compiling() as account:
+        results = [model(x), model(x)]
+    torch.testing.assert_close(results, [model(x)] * 2)
+    assert (len(graphs), account.replaced) == (1, {("compile", "Block"): 6})
+    assert [name for _, name, _ in account.left] == ["the head of Segmenter"]
+
+
 def test_blocks_that_keep_recompiling_are_undone(graphs):
     model, x = Trunk(), torch.randn(2, 4, requires_grad=True)
     with compiling() as account:

@@ -106,6 +106,7 @@ def test_transforms_and_compilers_go_on_working(kernels, device, path):
         torch.testing.assert_close(outcomes(), expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "save"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 @EACH_KIND
 def test_what_is_saved_does_not_need_flatout(kernels, device, path):

@@ -20,6 +20,8 @@ from flatout.runtime import private
 
 # Training and evaluating, each with a first shape and then with any, need four.
 _MOST_COMPILES_OF_A_MODULE = 6
+# Inductor takes many minutes over a loss on resized logits, and its gradient is the slower one.
+_RESIZING = ("interpolate", "upsample_")
 _numbers = itertools.count()
 
 
@@ -57,18 +59,18 @@ class Compiler:
             self._account.left["compile", type(model).__name__, refusal] = 1
             return None
         on_gpu = next(model.parameters()).is_cuda
-        routes = [(x, self._region(kind_of(x), type(x).__name__, on_gpu)) for x in blocks]
+        routes = [(x, self._region(x, on_gpu, is_head=False)) for x in blocks]
         if head is not None:
-            name = f"the head of {type(head).__name__}"
-            routes.append((head, self._region((kind_of(head), name), name, on_gpu)))
+            routes.append((head, self._region(head, on_gpu, is_head=True)))
             for trunk in trunks:
                 self._hide_from_dynamo(type(trunk))
         return _Plan(model, routes)
 
-    def _region(self, kind: Hashable, name: str, on_gpu: bool) -> "_Region":
-        if (kind, on_gpu) not in self._regions:
-            self._regions[kind, on_gpu] = _Region(name, self._account, pads=self._pads and on_gpu)
-        return self._regions[kind, on_gpu]
+    def _region(self, module: nn.Module, on_gpu: bool, *, is_head: bool) -> "_Region":
+        if (key := (kind_of(module), on_gpu, is_head)) not in self._regions:
+            name, pads = type(module).__name__, self._pads and on_gpu
+            self._regions[key] = _Region(name, self._account, pads=pads, is_head=is_head)
+        return self._regions[key]
 
     def _hide_from_dynamo(self, trunk: Any) -> None:
         """So that a head's graph has no blocks. An instance's attribute would be pickled."""
@@ -136,9 +138,10 @@ def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 class _Region:
     """The compiled call of the modules of one kind."""
 
-    def __init__(self, name: str, account: Account, *, pads: bool) -> None:
+    def __init__(self, name: str, account: Account, *, pads: bool, is_head: bool) -> None:
         self.failure: str | None = None
-        self._name, self._account, self._pads = name, account, pads
+        self._name = f"the head of {name}" if is_head else name
+        self._account, self._pads, self._is_head = account, pads, is_head
         self._graphs = 0
         self._compiles: Counter[int] = Counter()  # The calls that had to compile, by module.
         # Dynamo keeps graphs, and which sizes it has seen vary, by a function's code and name.
@@ -160,6 +163,9 @@ class _Region:
 
     def _backend(self, graph: torch.fx.GraphModule, inputs: Any) -> Any:
         self._graphs += 1
+        called = (getattr(node.target, "__name__", "") for node in graph.graph.nodes)
+        if self._is_head and any(name.startswith(_RESIZING) for name in called):
+            self._fail("it resizes images, which takes minutes to compile")
         if self.failure:
             return graph.forward
         options = {}

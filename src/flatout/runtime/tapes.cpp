@@ -1,9 +1,10 @@
 // Tapes: the allocations and launches of a call, played again without Python. See `tapes.py`.
 
 #include <ATen/Context.h>
+#include <ATen/EmptyTensor.h>
 #include <ATen/autocast_mode.h>
-#include <ATen/ops/empty_strided.h>
 #include <ATen/ops/from_blob.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/autograd/custom_function.h>
@@ -163,7 +164,14 @@ class Table {
 struct Tape : torch::CustomClassHolder {
     struct Buffer {
         c10::DimVector sizes, strides;
-        at::TensorOptions options;
+        c10::Allocator *allocator;
+        c10::DispatchKeySet keys;
+        at::ScalarType dtype;
+
+        // On the current device. The dispatcher would only add its cost.
+        Tensor allocate() const {
+            return at::detail::empty_strided_generic(sizes, strides, allocator, keys, dtype);
+        }
     };
     // It is followed by a word for each parameter, and then the slot whose address each adds to.
     struct Launch {
@@ -193,8 +201,9 @@ struct Tape : torch::CustomClassHolder {
     void launch_all(Tensors &slots) const {
         void *stream;
         TORCH_CHECK(!host.get_stream(slots[0].get_device(), &stream), "there is no CUDA stream");
-        for (const Buffer &buffer : buffers)
-            slots.push_back(at::empty_strided(buffer.sizes, buffer.strides, buffer.options));
+        // torch's current device may differ from the driver's, if it has yet to be used.
+        c10::DeviceGuard guard(slots[0].device());
+        for (const Buffer &buffer : buffers) slots.push_back(buffer.allocate());
         for (const int64_t *at = launches.data(); at < launches.data() + launches.size();) {
             const Launch &launch = *(const Launch *)at;
             at += sizeof launch / 8;
@@ -357,9 +366,9 @@ static PyObject *fill(PyObject *, PyObject *const *arguments, Py_ssize_t) {
     host.get_context(&tape->context);
     for (py::handle each : field("buffers")) {
         const Tensor &buffer = THPVariable_Unpack(each.ptr());
-        auto options = at::dtype(buffer.dtype()).device(buffer.device());
-        tape->buffers.push_back(
-            {c10::DimVector(buffer.sizes()), c10::DimVector(buffer.strides()), options});
+        c10::DispatchKeySet keys(buffer.options().computeDispatchKey());
+        tape->buffers.push_back({c10::DimVector(buffer.sizes()), c10::DimVector(buffer.strides()),
+                                 buffer.storage().allocator(), keys, buffer.scalar_type()});
     }
     tape->launches = words_in(field("launches"));
     tape->results = words_in(field("results"));

@@ -19,9 +19,7 @@ from flatout.bench.report import programs as names
 # Of the first losses, as a vector. Compiled dropout draws other masks.
 _TOLERANCE, _COMPILED_TOLERANCE = 1e-2, 3e-2
 _QUICK = ("gpt2", "autoencoder", "mlp")
-# Each block of the first indexes the cache by its own number, and is compiled for itself three
-# times. Inductor takes many minutes over one kernel of the second's head.
-_SLOW_TO_COMPILE = ("generate", "segformer")
+_WITH_AN_EAGER_HEAD = ("segformer",)  # As under `--compile`. Inductor takes many minutes over it.
 
 
 def headline(device: torch.device, *, small: bool, quick: bool) -> Iterator[Case]:
@@ -37,14 +35,14 @@ def cases(
         ways = {names.RUN: program.under_flatout(compile=False), names.PLAIN: program.alone(None)}
         yield program.case(names.EAGER, ways, _TOLERANCE)
     for program in () if quick else programs:
-        if whole_models or program.name not in _SLOW_TO_COMPILE:
-            ways = {
-                names.RUN_COMPILED: program.under_flatout(compile=True),
-                names.COMPILED_ALONE: program.alone(_compile_regions),
-            }
-            if whole_models:
-                ways[names.COMPILED_WHOLE] = program.alone(nn.Module.compile)
-            yield program.case(names.COMPILED, ways, _COMPILED_TOLERANCE)
+        regions = _compile_blocks if program.name in _WITH_AN_EAGER_HEAD else _compile_regions
+        ways = {
+            names.RUN_COMPILED: program.under_flatout(compile=True),
+            names.COMPILED_ALONE: program.alone(regions),
+        }
+        if whole_models:
+            ways[names.COMPILED_WHOLE] = program.alone(nn.Module.compile)
+        yield program.case(names.COMPILED, ways, _COMPILED_TOLERANCE)
 
 
 class _Program:
@@ -113,11 +111,15 @@ class _Program:
         return step
 
 
+def _compile_blocks(model: nn.Module) -> None:
+    for block in find_regions(model).blocks:
+        block.compile(dynamic=False if model.training else None)
+
+
 def _compile_regions(model: nn.Module) -> None:
     """With torch's own means. A model without blocks is compiled whole."""
     blocks, head, trunks = find_regions(model)
-    for block in blocks:
-        block.compile(dynamic=False if model.training else None)
+    _compile_blocks(model)
     for trunk in trunks:
         trunk.forward = torch.compiler.disable(trunk.forward)
     if head is not None or not blocks:

@@ -11,10 +11,7 @@ def flags(
     ] = 5,
     whole_models: Annotated[
         bool,
-        typer.Option(
-            "--whole-models",
-            help="Also time torch.compile(model), and compile `generate`. It takes minutes more.",
-        ),
+        typer.Option("--whole-models", help="Also time torch.compile(model). It takes far longer."),
     ] = False,
 ) -> dict[str, Any]:
     """Whole steps of ordinary programs: plain, under `flatout run`, and each of those compiled.

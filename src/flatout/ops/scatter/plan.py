@@ -14,9 +14,8 @@ from flatout.runtime.integers import ceil_div, next_power_of_2
 from flatout.runtime.launch import Launch
 
 _STEPS = 16
-_WARPS = 1
 # Longer chunks carry less to the next launch, as long as enough programs are left to fill the card.
-_MOST_ROUNDS, _FEWEST_PROGRAMS = 4, 4096
+_MOST_ROUNDS, _FEWEST_PROGRAMS = 8, 2048
 _TILE = 128  # At least an element for each thread, or two would add to the same one.
 _STARTED_BLOCK = 2048
 
@@ -56,7 +55,7 @@ class ScatterPlan:
                 STEPS=_STEPS,
                 CHUNKS=self._chunks,
                 COLUMNS=tile_columns,
-                num_warps=_WARPS,
+                num_warps=1,
             )
 
         # By whether a launch is the first, and whether it is the last.
