@@ -107,7 +107,13 @@ class _Plan:
         self._own_region = next((region for x, region in routes if x is model), None)
         self._regions = {region for _, region in routes}
         # Blocks that index a cache by their layer's number are each compiled for themselves.
-        self._limit = 8 * len(routes)
+        limit = 8 * len(routes)
+        self._dynamo_settings = {
+            "recompile_limit": limit,
+            "accumulated_recompile_limit": limit,
+            "suppress_errors": True,  # A frame that cannot be traced runs eagerly.
+            "skip_nnmodule_hook_guards": False,  # Or hooks that are added later would not run.
+        }
         self._connect()
         redirect(model, self._call)
 
@@ -127,8 +133,11 @@ class _Plan:
             self._connect()
         region = self._own_region
         call = region if region in self._regions else private.call_with_hooks
-        with private.forgiving_dynamo(self._limit):
+        earlier = private.swap_dynamo_settings(self._dynamo_settings)
+        try:
             return call(model, *args, **kwargs)
+        finally:
+            private.swap_dynamo_settings(earlier)
 
 
 def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -449,12 +449,13 @@ def is_compiled_wrapper(module: torch.nn.Module) -> bool:
 
 
 @_from("torch")
-def forgiving_dynamo(recompile_limit: int) -> contextlib.AbstractContextManager[None]:
-    """Inside it, a frame that cannot be traced runs eagerly, and hooks added later are noticed."""
-    from torch._dynamo import config
-
-    limits = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), recompile_limit)
-    return config.patch(limits | {"suppress_errors": True, "skip_nnmodule_hook_guards": False})
+def swap_dynamo_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Returns those that it replaces. `config.patch` is dearer: it defines a class each time."""
+    config = torch._dynamo.config
+    earlier = {name: getattr(config, name) for name in settings}
+    for name, value in settings.items():
+        setattr(config, name, value)
+    return earlier
 
 
 @_from("torch")
