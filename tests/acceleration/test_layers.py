@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import importlib
 import io
@@ -7,7 +8,7 @@ import sys
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointError, checkpoint
 
 import flatout
 from flatout.acceleration import layers
@@ -106,6 +107,21 @@ def test_transforms_and_compilers_go_on_working(kernels, device, path):
         torch.testing.assert_close(outcomes(), expected, rtol=1e-4, atol=1e-4)
 
 
+@EACH_KIND
+@pytest.mark.parametrize("inside", ["forward", "backward"])
+@pytest.mark.parametrize("shape", [(40,), (40, 40)])
+def test_a_checkpoint_across_the_blocks_edge_is_an_error(kernels, device, path, inside, shape):
+    """torch would take one way's saved tensors for the other's, as their shapes are alike."""
+    model = nn.Sequential(build(path, device), nn.Tanh(), nn.Tanh(), nn.Tanh())
+    x = torch.randn(shape, device=device, requires_grad=True)
+    blocks = [fusing(), contextlib.nullcontext()]
+    first, second = blocks if inside == "forward" else reversed(blocks)
+    with first:
+        loss = checkpoint(model, x, use_reentrant=False).sum()
+    with second, torch.autograd.set_multithreading_enabled(False), pytest.raises(CheckpointError):
+        loss.backward()
+
+
 @pytest.mark.skipif(not hasattr(torch.jit, "save"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 @EACH_KIND
@@ -139,6 +155,22 @@ def test_a_method_that_someone_else_has_replaced_stays_theirs(device, monkeypatc
     with fusing() as account:
         assert torch.equal(module(x), -x)
     assert not account.replaced
+
+
+def test_the_norm_is_replaced_only_once_cuda_is_used(monkeypatch):
+    owner, waiting = type(build(NORM, "cpu")), []
+    original = owner.forward
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    monkeypatch.setattr(layers, "when_cuda_starts", waiting.append)
+    with fusing():
+        assert owner.forward is original
+    waiting.pop()()
+    assert owner.forward is original
+    with fusing():
+        waiting.pop()()
+        assert owner.forward is not original
+    assert owner.forward is original
 
 
 def test_verifying_finds_a_layer_that_has_changed(device, monkeypatch):

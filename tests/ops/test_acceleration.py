@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch.nn import functional
+from torch.utils.checkpoint import CheckpointError, checkpoint
 
 from flatout import ops
 from flatout.ops.scan import plan
@@ -179,3 +180,39 @@ def test_accelerate_nests_and_restores_even_after_an_error():
 def test_accelerate_lists_the_valid_families():
     with pytest.raises(ValueError, match="'scan', 'reduction'"), ops.accelerate("scans"):
         pass
+
+
+@pytest.mark.parametrize("inside", ["forward", "backward"])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x, w: x.softmax(0),
+        lambda x, w: x.log_softmax(1),
+        lambda x, w: x.logsumexp(1),
+        lambda x, w: functional.cross_entropy(x, w.new_ones(2, dtype=torch.int64)),
+        lambda x, w: functional.layer_norm(x, [2]),
+        lambda x, w: functional.layer_norm(x, [2], w, w),
+        lambda x, w: functional.rms_norm(x, [2]),
+        lambda x, w: functional.rms_norm(x, [2], w),
+        lambda x, w: functional.group_norm(x, 1),
+        lambda x, w: functional.group_norm(x, 2, w, w),
+        lambda x, w: functional.batch_norm(x, None, None, training=True),
+        lambda x, w: functional.batch_norm(x, None, None, w, w, training=True),
+    ],
+)
+def test_a_checkpoint_across_the_blocks_edge_is_right_or_an_error(kernels, device, layer, inside):
+    """torch matches recomputed tensors by shape, and with sides of two the most are alike."""
+    inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in ((2, 2), (2,))]
+
+    def loss(x, w):
+        return layer(x, w).tanh().tanh().tanh().sum()
+
+    expected = torch.autograd.grad(loss(*inputs), inputs, materialize_grads=True)
+    blocks = [ops.accelerate("softmax", "normalization"), contextlib.nullcontext()]
+    first, second = blocks if inside == "forward" else reversed(blocks)
+    with first:
+        total = checkpoint(loss, *inputs, use_reentrant=False)
+    on_this_thread = torch.autograd.set_multithreading_enabled(False)
+    with second, on_this_thread, contextlib.suppress(CheckpointError):
+        actual = torch.autograd.grad(total, inputs, materialize_grads=True)
+        torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4)

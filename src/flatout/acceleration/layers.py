@@ -19,11 +19,11 @@ from flatout.acceleration.account import Account
 from flatout.acceleration.imports import ImportWatcher
 from flatout.acceleration.sharing import SharedChange
 from flatout.acceleration.verifying import Verifier
-from flatout.runtime.backend import current_backend
+from flatout.runtime.backend import current_backend, interpreting
 from flatout.runtime.checks import KERNEL_FLOATS
 from flatout.runtime.dispatch import is_ordinary
 from flatout.runtime.precision import without_autocast
-from flatout.runtime.private import is_under_dynamo
+from flatout.runtime.private import is_under_dynamo, saved_tensor_hooks, when_cuda_starts
 
 Forward = Callable[..., Tensor]
 
@@ -78,12 +78,13 @@ def replaced(account: Account, verifier: Verifier | None) -> AbstractContextMana
 @contextmanager
 def _replacing() -> Iterator[None]:
     originals: dict[Any, tuple[Forward, Forward]] = {}  # By class: its own method, and ours.
+    devices = {"cpu"}  # Those in use. Even to refuse a layer would slow a small model on a CPU.
 
     def replace_those_loaded() -> None:
         for path, layer in LAYERS.items():
             source = sys.modules.get(path)
             owner = getattr(source, layer.name, None)
-            if owner is None or owner in originals:
+            if owner is None or owner in originals or devices.isdisjoint(layer.devices):
                 continue
             # Another library, or the program, may have put its own class or method there.
             if getattr(owner.forward, "__globals__", None) is vars(source):
@@ -93,16 +94,25 @@ def _replacing() -> Iterator[None]:
     @contextmanager
     def importing() -> Iterator[None]:
         yield
-        if _replacement.users:
+        replace_those_loaded()
+
+    def add_cuda() -> None:
+        if devices:
+            devices.add("cuda")
             replace_those_loaded()
 
     watcher = ImportWatcher(LAYERS.__contains__, importing)
     watcher.start()
     try:
         replace_those_loaded()
+        if interpreting():
+            add_cuda()
+        elif torch.backends.cuda.is_built():
+            when_cuda_starts(add_cuda)
         yield
     finally:
         watcher.stop()
+        devices.clear()  # CUDA may yet start, or an import end.
         for owner, (theirs, ours) in originals.items():
             if owner.forward is ours:
                 owner.forward = theirs
@@ -120,7 +130,8 @@ def _stand_in(layer: Layer, theirs: Forward) -> Forward:
         if verifier:
             verifier.check_layer(layer.name, layer.fused, theirs, module, *args)
         account.replaced["layers", layer.name] += 1
-        return layer.fused(module, *args)
+        (x,) = args
+        return layer.fused(module, _Marked.apply(x) if saved_tensor_hooks(False) else x)
 
     def forward(*args: Any, **kwargs: Any) -> Tensor:
         return choose(*args, **kwargs)
@@ -128,6 +139,23 @@ def _stand_in(layer: Layer, theirs: Forward) -> Forward:
     # TorchScript reads the source of what a method wraps, but looks its names up in the wrapper.
     rehomed = types.FunctionType(forward.__code__, theirs.__globals__, closure=forward.__closure__)
     return functools.wraps(theirs)(rehomed)
+
+
+class _Marked(torch.autograd.Function):
+    """Saves a tensor of a shape that no layer saves.
+
+    Activation checkpointing matches what is recomputed by shape alone. If only one of its two
+    forward passes had the stand-in, it would otherwise give wrong gradients, and not an error.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x.new_empty(0, 0, 0))
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(_: Any, grad: Tensor) -> Tensor:
+        return grad
 
 
 def _why_not(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:

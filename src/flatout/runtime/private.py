@@ -413,6 +413,8 @@ def unsafe_view_op() -> Any:
 # Working beneath a program.
 
 when_cuda_starts = _find("torch.cuda:_lazy_call")  # At once, if it has.
+# Given False, it returns the pair that is in force, or None.
+saved_tensor_hooks = _find("torch._C._autograd:_top_saved_tensors_default_hooks")
 call_with_hooks = _find("torch.nn:Module._call_impl")
 # If a module has this attribute, calling the module calls it instead. Copies and pickles drop it.
 MODULE_CALL = "_compiled_call_impl"

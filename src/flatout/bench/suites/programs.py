@@ -19,7 +19,7 @@ from flatout.bench.report import programs as names
 # Of the first losses, as a vector. Compiled dropout draws other masks.
 _TOLERANCE, _COMPILED_TOLERANCE = 1e-2, 3e-2
 _QUICK = ("gpt2", "autoencoder", "mlp")
-_WITH_AN_EAGER_HEAD = ("segformer",)  # As under `--compile`. Inductor takes many minutes over it.
+_WITH_AN_EAGER_HEAD = ("segformer",)  # It resizes images, so `--compile` leaves it too.
 
 
 def headline(device: torch.device, *, small: bool, quick: bool) -> Iterator[Case]:
