@@ -12,6 +12,7 @@ from torch.utils.checkpoint import CheckpointError, checkpoint
 
 import flatout
 from flatout.acceleration import layers
+from flatout.runtime import private
 
 pytest.importorskip("transformers")
 fusing = functools.partial(flatout.accelerate, only="layers", quiet=True)
@@ -162,7 +163,7 @@ def test_the_norm_is_replaced_only_once_cuda_is_used(monkeypatch):
     original = owner.forward
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
-    monkeypatch.setattr(layers, "when_cuda_starts", waiting.append)
+    monkeypatch.setattr(private, "when_cuda_starts", waiting.append)
     with fusing():
         assert owner.forward is original
     waiting.pop()()

@@ -45,15 +45,27 @@ def replaced_ops(
 
 
 @contextmanager
+def awaiting_cuda(begin: Callable[[], None]) -> Iterator[None]:
+    """Call `begin` once CUDA is in use, unless the block has ended by then."""
+    is_wanted = True
+    try:
+        if interpreting():
+            begin()
+        elif torch.backends.cuda.is_built():
+            private.when_cuda_starts(lambda: begin() if is_wanted else None)
+        yield
+    finally:
+        is_wanted = False
+
+
+@contextmanager
 def _once_cuda_is_used(
     part: str, start: Callable[[ExitStack], None], account: Account, verifier: Verifier | None
 ) -> Iterator[None]:
     """Until then a program may still choose its cards or fork, and one on the CPU pays nothing."""
-    stack, is_wanted = ExitStack(), True
+    stack = ExitStack()
 
     def begin() -> None:
-        if not is_wanted:
-            return
         from flatout.runtime import gates
 
         if reason := _why_not():
@@ -67,15 +79,8 @@ def _once_cuda_is_used(
             stack.enter_context(verifier.watching_ops())
 
     account.notes[part] = _NO_CUDA
-    try:
-        if interpreting():
-            begin()
-        elif torch.backends.cuda.is_built():
-            private.when_cuda_starts(begin)
+    with stack, awaiting_cuda(begin):
         yield
-    finally:
-        is_wanted = False
-        stack.close()
 
 
 def _why_not() -> str | None:

@@ -16,14 +16,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from flatout.acceleration.account import Account
+from flatout.acceleration.dispatcher import awaiting_cuda
 from flatout.acceleration.imports import ImportWatcher
 from flatout.acceleration.sharing import SharedChange
 from flatout.acceleration.verifying import Verifier
-from flatout.runtime.backend import current_backend, interpreting
+from flatout.runtime.backend import current_backend
 from flatout.runtime.checks import KERNEL_FLOATS
 from flatout.runtime.dispatch import is_ordinary
 from flatout.runtime.precision import without_autocast
-from flatout.runtime.private import is_under_dynamo, saved_tensor_hooks, when_cuda_starts
+from flatout.runtime.private import is_under_dynamo, saved_tensor_hooks
 
 Forward = Callable[..., Tensor]
 
@@ -97,22 +98,18 @@ def _replacing() -> Iterator[None]:
         replace_those_loaded()
 
     def add_cuda() -> None:
-        if devices:
-            devices.add("cuda")
-            replace_those_loaded()
+        devices.add("cuda")
+        replace_those_loaded()
 
     watcher = ImportWatcher(LAYERS.__contains__, importing)
     watcher.start()
     try:
         replace_those_loaded()
-        if interpreting():
-            add_cuda()
-        elif torch.backends.cuda.is_built():
-            when_cuda_starts(add_cuda)
-        yield
+        with awaiting_cuda(add_cuda):
+            yield
     finally:
         watcher.stop()
-        devices.clear()  # CUDA may yet start, or an import end.
+        devices.clear()  # An import may yet end, on another thread.
         for owner, (theirs, ours) in originals.items():
             if owner.forward is ours:
                 owner.forward = theirs

@@ -19,7 +19,7 @@ from flatout.bench.report import programs as names
 # Of the first losses, as a vector. Compiled dropout draws other masks.
 _TOLERANCE, _COMPILED_TOLERANCE = 1e-2, 3e-2
 _QUICK = ("gpt2", "autoencoder", "mlp")
-_WITH_AN_EAGER_HEAD = ("segformer",)  # It resizes images, so `--compile` leaves it too.
+_EAGER_HEADS = ("segformer",)  # It resizes images, so `--compile` leaves it too.
 
 
 def headline(device: torch.device, *, small: bool, quick: bool) -> Iterator[Case]:
@@ -35,7 +35,7 @@ def cases(
         ways = {names.RUN: program.under_flatout(compile=False), names.PLAIN: program.alone(None)}
         yield program.case(names.EAGER, ways, _TOLERANCE)
     for program in () if quick else programs:
-        regions = _compile_blocks if program.name in _WITH_AN_EAGER_HEAD else _compile_regions
+        regions = functools.partial(_compile_regions, with_head=program.name not in _EAGER_HEADS)
         ways = {
             names.RUN_COMPILED: program.under_flatout(compile=True),
             names.COMPILED_ALONE: program.alone(regions),
@@ -111,15 +111,13 @@ class _Program:
         return step
 
 
-def _compile_blocks(model: nn.Module) -> None:
-    for block in find_regions(model).blocks:
-        block.compile(dynamic=False if model.training else None)
-
-
-def _compile_regions(model: nn.Module) -> None:
+def _compile_regions(model: nn.Module, *, with_head: bool) -> None:
     """With torch's own means. A model without blocks is compiled whole."""
     blocks, head, trunks = find_regions(model)
-    _compile_blocks(model)
+    for block in blocks:
+        block.compile(dynamic=False if model.training else None)
+    if not with_head:
+        return
     for trunk in trunks:
         trunk.forward = torch.compiler.disable(trunk.forward)
     if head is not None or not blocks:
